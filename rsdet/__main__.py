@@ -1,0 +1,3 @@
+from rsdet.cli import main
+
+main()

@@ -1,0 +1,102 @@
+"""Opens and saves models. No file's code is ever run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from rsdet.checkpoints import published
+from rsdet.checkpoints.info import FORMAT_VERSION, ModelInfo
+from rsdet.errors import ModelError, SettingsError
+from rsdet.files import PathLike, staged
+from rsdet.models.architectures import ARCHITECTURES, SMALL, build_detector
+from rsdet.models.detector import Detector
+
+BUNDLED = SMALL
+_VERSION_KEY, _INFO_KEY = "rsdet_format_version", "rsdet"
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    detector: Detector
+    info: ModelInfo
+
+
+def model_path(source: PathLike | None) -> Path:
+    if source is None or source == BUNDLED:
+        package = Path(__file__).parents[1]
+        # A wheel carries the weights inside the package; a checkout has them beside it.
+        folder = package / "weights" if (package / "weights").is_dir() else package.parent / "weights"
+        return folder / f"{BUNDLED}.safetensors"
+    if source in ARCHITECTURES and not Path(source).exists():
+        raise ModelError(f"No weights for {source} come with rsdet; give the path of a model file, or use {BUNDLED}.")
+    return Path(source, "model.safetensors") if Path(source).is_dir() else Path(source)
+
+
+def load_model(source: PathLike | None = None) -> Model:
+    """The bundled model, a model file, a training run's folder, or a detector in the authors' layout."""
+    path = model_path(source)
+    info, tensors = read_weights(path)
+    if info is None:
+        raise ModelError(
+            f"{path} holds only a backbone, which finds nothing by itself; use a detector's file, "
+            "or train one from it with `rsdet train --from`."
+        )
+    try:
+        with torch.device("meta"):  # every tensor is about to be replaced
+            detector = build_detector(info.architecture, len(info.classes))
+    except SettingsError as error:
+        raise ModelError(f"{path} is a {info.architecture} model, which this rsdet lacks; upgrade rsdet.") from error
+    fill(detector, tensors, path)
+    return Model(BUNDLED if source in (None, BUNDLED) else str(source), detector.eval(), info)
+
+
+def read_weights(path: Path) -> tuple[ModelInfo | None, dict[str, Tensor]]:
+    """Tensors under our names. A file with only a backbone has no description."""
+    if not path.is_file():
+        raise ModelError(f"{path} does not exist; check the path of the model file.")
+    try:
+        with path.open("rb") as file:
+            is_safetensors = file.read(9)[8:] == b"{"
+        if not is_safetensors:
+            return published.read(path)
+        with safe_open(path, "pt") as content:
+            metadata = content.metadata() or {}
+            tensors = {name: content.get_tensor(name).clone() for name in content.keys()}  # noqa: SIM118
+        if _VERSION_KEY not in metadata:
+            return published.translate(tensors, {}, path)
+        if int(metadata[_VERSION_KEY]) > FORMAT_VERSION:
+            raise ModelError(f"{path} was written by a newer rsdet (format {metadata[_VERSION_KEY]}); upgrade rsdet.")
+        return ModelInfo.from_json(metadata[_INFO_KEY]), tensors
+    except (SafetensorError, OSError, ValueError, KeyError, TypeError, IndexError, AttributeError) as error:
+        raise ModelError(f"{path} is damaged or not a model file ({error}); download or copy it again.") from error
+
+
+def fill(module: nn.Module, tensors: dict[str, Tensor], path: Path) -> None:
+    """Loads every tensor of a module, or fails: no layer is ever left at random."""
+    expected = module.state_dict()
+    counters = {name: torch.tensor(0) for name in expected if name.endswith("num_batches_tracked")}
+    tensors = counters | tensors
+    shared = [name for name in expected if name in tensors]
+    for problem, names in (
+        ("lacks", [name for name in expected if name not in tensors]),
+        ("has unknown", [name for name in tensors if name not in expected]),
+        ("has wrongly shaped", [name for name in shared if tensors[name].shape != expected[name].shape]),
+        ("has NaN or infinity in", [name for name in shared if not tensors[name].float().sum().isfinite()]),
+    ):
+        if names:
+            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            raise ModelError(f"{path} {problem} tensors ({names[0]}{more}); use a complete file of a supported model.")
+    module.load_state_dict({name: tensors[name].to(expected[name].dtype) for name in expected}, assign=True)
+
+
+def save_model(path: Path, detector: nn.Module, info: ModelInfo) -> None:
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in detector.state_dict().items()}
+    with staged(path) as draft:
+        draft.write_bytes(
+            safetensors.torch.save(tensors, {_VERSION_KEY: str(FORMAT_VERSION), _INFO_KEY: info.to_json()})
+        )

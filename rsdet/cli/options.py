@@ -1,0 +1,46 @@
+"""Options that several commands share, and the parsing of comma-separated values."""
+
+from collections.abc import Callable
+from typing import Annotated, TypeVar
+
+import typer
+
+from rsdet.errors import SettingsError
+
+T = TypeVar("T")
+
+Dataset = Annotated[
+    str | None,
+    typer.Option(
+        help="Layout and protocol: dota, dota1.5, dota2.0, fair1m, hrsc2016, dior-r, yolo, coco or rolabelimg. "
+        "Recognised when left out."
+    ),
+]
+Labels = Annotated[str | None, typer.Option(metavar="LAYER", help="Polygons drawn over the rasters named as DATA.")]
+ClassField = Annotated[str | None, typer.Option(help="The field of --labels that holds the class.")]
+LabelledArea = Annotated[str | None, typer.Option("--aoi", metavar="LAYER", help="Where --labels is complete.")]
+Model = Annotated[
+    str | None,
+    typer.Option(metavar="NAME|FILE", help="A model file, or the authors' .pth. [default: the bundled model]"),
+]
+Classes = Annotated[str | None, typer.Option(metavar="A,B", help="Only these classes.")]
+Bands = Annotated[str | None, typer.Option(metavar="R,G,B", help="Band numbers, from 1: three, or one for grey.")]
+Gsd = Annotated[float | None, typer.Option(metavar="METRES", help="Ground resolution to run at.")]
+Tile = Annotated[int, typer.Option(help="Largest tile, in pixels.")]
+Overlap = Annotated[
+    int | None, typer.Option(help="Pixels that neighbouring tiles share. [default: 200 for tiles of 1024]")
+]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Precision = Annotated[str, typer.Option(help="auto, fp32, bf16 or fp16.")]
+
+
+def listed(text: str | None, kind: Callable[[str], T], flag: str) -> tuple[T, ...] | None:
+    if text is None:
+        return None
+    try:
+        values = tuple(kind(part.strip()) for part in text.split(",") if part.strip())
+    except ValueError:
+        values = ()
+    if not values:
+        raise SettingsError(f"{flag} cannot be {text!r}; give values separated by commas, as --help shows.")
+    return values

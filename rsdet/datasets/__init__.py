@@ -1,0 +1,1 @@
+"""Each label format to one labelled-scene type, and splitting into tiles."""

@@ -1,0 +1,180 @@
+"""GIS layers over rasters: labels, and areas of interest."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import geopandas
+import numpy as np
+import pandas as pd
+import pyogrio
+import shapely
+from pyogrio.errors import DataLayerError, DataSourceError
+from pyproj import CRS, Transformer
+
+from rsdet.datasets.labelled import LabelledScene, Skipped, minimum_rectangles
+from rsdet.errors import LabelError
+from rsdet.files import PathLike
+from rsdet.imagery.ground import Ground
+from rsdet.imagery.scene import Scene
+
+_CLASS_FIELDS = ("class", "class_name", "classname", "label", "category", "type", "name")
+_SAME_LAYER = "|layername="  # as QGIS writes a layer's source
+
+
+def read_layer(source: PathLike) -> geopandas.GeoDataFrame:
+    name, _, layer = str(source).partition(_SAME_LAYER)
+    path = Path(name)
+    if not path.exists():
+        raise LabelError(f"{path} does not exist; check the path.")
+    try:
+        if path.suffix.lower() in (".parquet", ".geoparquet"):
+            return geopandas.read_parquet(path)
+        layers = [name for name, geometry in pyogrio.list_layers(path) if geometry]
+        if not layer and len(layers) > 1:
+            raise LabelError(f'{path} has the layers {", ".join(layers)}; choose one as "{path}{_SAME_LAYER}NAME".')
+        if not layers:
+            raise ValueError("it has no geometry")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return pyogrio.read_dataframe(path, layer=layer or layers[0], on_invalid="fix")
+    except (DataSourceError, DataLayerError, ValueError, OSError) as error:
+        cause = " ".join(str(error).split()).partition(";")[0].rstrip(".")
+        raise LabelError(f"{path} cannot be read as a map layer ({cause}); export it again as GeoPackage.") from error
+
+
+def to_raster_pixels(shapes: np.ndarray, crs: CRS | None, ground: Ground) -> np.ndarray:
+    """A layer without a CRS, or over a raster without one, is taken to be in the raster's coordinates."""
+    reproject = Transformer.from_crs(crs, ground.crs, always_xy=True) if crs and ground.crs else None
+
+    def move(points: np.ndarray) -> np.ndarray:
+        if reproject:
+            points = np.column_stack(reproject.transform(points[:, 0], points[:, 1]))
+        # What the raster's projection cannot reach is certainly not on the raster.
+        with np.errstate(invalid="ignore"):
+            return np.nan_to_num(ground.to_pixels(points), nan=1e12, posinf=1e12, neginf=-1e12)
+
+    return np.asarray(shapely.transform(shapes, move))
+
+
+class Area:
+    """The polygons of an area-of-interest layer."""
+
+    def __init__(self, source: PathLike) -> None:
+        self.source = source
+        self.layer = read_layer(source)
+        shapes = shapely.make_valid(self.layer.geometry.to_numpy())
+        if not len(shapes) or not (shapely.area(shapes) > 0)[~shapely.is_missing(shapes)].all():
+            raise LabelError(f"{source} must hold polygons only, and at least one; buffer its points and lines.")
+        shapes = shapes[~shapely.is_missing(shapes)]
+        # A long edge bends under reprojection.
+        self.shapes = shapely.segmentize(shapes, shapely.length(shapes) / 256)
+
+    def on(self, scene: Scene) -> shapely.Geometry:
+        """The area in a scene's pixels; empty if it misses the scene."""
+        shapes, crs = self.shapes, self.layer.crs
+        if crs and scene.ground.crs:
+            # Cut to the scene's neighbourhood first: a country may not fit the scene's projection.
+            outline = Transformer.from_crs(scene.ground.crs, crs, always_xy=True).transform(*scene.ground.outline().T)
+            near = shapely.MultiPoint(np.column_stack(outline)).envelope
+            if np.isfinite(outline).all() and not (crs.is_geographic and np.abs(outline[0]).max() > 179):
+                shapes = shapely.intersection(shapes, near.buffer(near.length / 8))
+        inside = shapely.union_all(shapely.make_valid(to_raster_pixels(shapes, crs, scene.ground)))
+        return inside.intersection(shapely.box(0, 0, scene.width, scene.height))
+
+
+def missed_raster(source: PathLike, layer: geopandas.GeoDataFrame, scene: Scene) -> LabelError:
+    def extent(bounds: Sequence[float], crs: CRS | None) -> str:
+        return "x {:.8g} to {:.8g}, y {:.8g} to {:.8g} in {}".format(
+            *bounds[::2], *bounds[1::2], crs.name if crs else "no CRS"
+        )
+
+    raster = extent(shapely.MultiPoint(scene.ground.outline()).bounds, scene.ground.crs)
+    return LabelError(
+        f"{source} ({extent(layer.total_bounds.tolist(), layer.crs)}) does not overlap {scene.name} ({raster}); "
+        "check that they belong together, and the CRS of each."
+    )
+
+
+def read(
+    rasters: dict[str, str], labels: PathLike, class_field: str | None, aoi: PathLike | None, skipped: Skipped
+) -> list[LabelledScene]:
+    layer = read_layer(labels)
+    area = Area(aoi) if aoi else None
+    places = np.array([f"{labels} feature {number}" for number in range(1, len(layer) + 1)], object)
+    names = _class_names(layer, class_field, labels)
+    flags = column(layer, "difficult")
+    difficult = (
+        np.zeros(len(layer), int) if flags is None else _text(flags).str.lower().isin(["1", "2", "true"]).to_numpy(int)
+    )
+
+    shapes = layer.geometry.to_numpy()
+    polygonal = shapely.area(shapely.convex_hull(shapes)) * (shapely.get_dimensions(shapes) == 2) > 0
+    skipped.add("features that are not polygons", *places[~polygonal])
+    skipped.add("features without a class", *places[polygonal & (names == "")])
+    usable = np.flatnonzero(polygonal & (names != ""))
+    if not len(usable):
+        raise LabelError(f"{labels} has no polygon with a class; draw the objects as polygons, or set --class-field.")
+
+    scenes, on_a_raster, in_the_area = [], np.zeros(len(layer), bool), np.zeros(len(layer), bool)
+    for name, source in rasters.items():
+        with Scene(source) as scene:
+            pixels = to_raster_pixels(shapes[usable], layer.crs, scene.ground)
+            here = shapely.intersects(shapely.box(0, 0, scene.width, scene.height), shapely.convex_hull(pixels))
+            chosen = usable[here]
+            on_a_raster[chosen] = True
+            quads = _ground_rectangles(pixels[here], scene.ground)
+            labelled = LabelledScene(
+                name.rpartition(".")[0], Path(source), quads, names[chosen], difficult[chosen], places[chosen]
+            )
+            if area:
+                complete = area.on(scene)
+                inside = shapely.intersects_xy(complete, *quads.mean(1).T)
+                # The others are not scored, but a detection of one is no false alarm either.
+                labelled = replace(labelled, area=complete, difficult=np.where(inside, labelled.difficult, 1))
+                in_the_area[chosen[inside]] = True
+            if labelled.area.is_empty if labelled.area is not None else not len(chosen):
+                skipped.add("rasters outside the labelled area", source)
+            else:
+                scenes.append(labelled)
+    if not on_a_raster.any():
+        raise missed_raster(labels, layer, scene)
+    if area and not scenes:
+        raise missed_raster(area.source, area.layer, scene)
+    skipped.add("features outside the rasters", *places[usable[~on_a_raster[usable]]])
+    if area:
+        skipped.add("features outside --aoi", *places[on_a_raster & ~in_the_area])
+    return scenes
+
+
+def column(layer: geopandas.GeoDataFrame, *names: str) -> pd.Series | None:
+    """The first of these fields that the layer has, in any letter case."""
+    present = {str(name).strip().lower(): name for name in layer.columns}
+    return next((layer[present[name.lower()]] for name in names if name.lower() in present), None)
+
+
+def _text(values: pd.Series) -> pd.Series:
+    """Whole numbers come back from a field with gaps as floats, and must not end in .0."""
+    return values.convert_dtypes().astype("string").fillna("").str.strip()
+
+
+def _class_names(layer: geopandas.GeoDataFrame, class_field: str | None, source: PathLike) -> np.ndarray:
+    values = column(layer, *([class_field] if class_field else _CLASS_FIELDS))
+    others = [str(name) for name in layer.columns if name != layer.geometry.name]
+    texts = [name for name in others if pd.api.types.is_string_dtype(layer[name].dropna()) and name.lower() != "id"]
+    if values is None and (class_field or texts):
+        raise LabelError(
+            f"{source} has the fields {', '.join(others) or '(none)'}; name its class field with --class-field."
+        )
+    if values is None or (not class_field and not _text(values).any()):  # one kind of object, named by its file
+        return np.full(len(layer), Path(str(source).rpartition(_SAME_LAYER)[2]).stem, object)
+    return np.asarray(_text(values).to_numpy(object))
+
+
+def _ground_rectangles(pixels: np.ndarray, ground: Ground) -> np.ndarray:
+    """Rectangles on the ground, which on pixels that are not square are parallelograms."""
+    axes = np.eye(2) if ground.pixel_axes_m is None else ground.pixel_axes_m
+    return np.asarray(
+        minimum_rectangles(shapely.transform(pixels, lambda points: points @ axes.T)) @ np.linalg.inv(axes).T
+    )

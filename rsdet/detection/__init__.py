@@ -1,0 +1,1 @@
+"""From a scene to tiles, to boxes, to merged objects."""

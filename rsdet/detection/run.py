@@ -1,0 +1,159 @@
+"""`rsdet.detect`: from rasters to a layer of objects."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import torch
+from geopandas import GeoDataFrame
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from rsdet.checkpoints.model_file import load_model
+from rsdet.classes import ClassList
+from rsdet.datasets.layers import Area, missed_raster
+from rsdet.detection.journal import Journal
+from rsdet.detection.predictor import Predictor, TileDetector
+from rsdet.detection.sweep import Sweep, SweepSettings
+from rsdet.errors import RasterError, SettingsError
+from rsdet.files import PathLike, as_list, check_writable, file_name_part
+from rsdet.geometry.boxes import corners
+from rsdet.geometry.detections import Detections
+from rsdet.geometry.nms import rotated_nms
+from rsdet.imagery.scene import Scene
+from rsdet.imagery.sources import find_rasters
+from rsdet.imagery.tiles import Tile
+from rsdet.outputs.features import combine, features
+from rsdet.outputs.layers import check_layer_path, write_layer
+from rsdet.outputs.preview import Preview, check_picture_path
+
+log = logging.getLogger(__name__)
+
+# Above this threshold the boxes are for counting, and an object gets only its likeliest class.
+# Below it they are for scoring, where a model's second guesses earn their place.
+_COUNTING_SCORE, _SAME_OBJECT_IOU = 0.25, 0.7
+
+
+def detect(
+    scenes: PathLike | Sequence[PathLike],
+    out: PathLike | None = None,
+    *,
+    model: PathLike | TileDetector | None = None,
+    gsd: float | None = None,
+    bands: Sequence[int] | None = None,
+    crs: str | None = None,
+    aoi: PathLike | None = None,
+    classes: Sequence[str] | None = None,
+    min_score: float = 0.3,
+    tile: int = 1024,
+    overlap: int | None = None,
+    preview: PathLike | None = None,
+    device: str = "auto",
+    precision: str = "auto",
+    progress: bool = False,
+) -> GeoDataFrame:
+    """Finds objects in rasters, folders of rasters or URLs, and writes them to `out` if it is given.
+
+    The result has one polygon for each object, in the first scene's CRS, with `class`, `score`,
+    `length_m`, `width_m`, `azimuth` and `scene`. With `out`, an interrupted call resumes.
+    """
+    settings = SweepSettings(min_score, tile, overlap, gsd)
+    sources = find_rasters(as_list(scenes))
+    if not sources:
+        raise SettingsError("No scene was named; give at least one raster.")
+    detector = model if isinstance(model, TileDetector) else Predictor(load_model(model), device, precision)
+    wanted = _wanted_labels(classes, detector.classes)
+    area = Area(aoi) if aoi else None
+    plans = _plan(sources, bands, crs, detector, settings, area)
+    pictures = _picture_paths(preview, list(plans))
+    if out is not None:
+        check_layer_path(Path(out))
+    for path in (*([] if out is None else [Path(out)]), *pictures.values()):
+        check_writable(path, [*sources.values(), aoi])
+    log.info("%s", detector)
+
+    with ExitStack() as stack:
+        journal = None if out is None else stack.enter_context(Journal(Path(out)))
+        bar = stack.enter_context(tqdm(total=sum(plans.values()), unit="tile", disable=None if progress else True))
+        layers = []
+        for name in plans:
+            with Scene(sources[name], bands=bands, crs=crs) as scene:
+                sweep = Sweep(scene, detector, settings, area.on(scene) if area else None)
+                log.info("%s", sweep.view)
+                picture = Preview(sweep.tiles) if pictures else None
+
+                def on_tile(tile: Tile, pixels: NDArray[np.uint8] | None, picture: Preview | None = picture) -> None:
+                    bar.update()
+                    if picture and pixels is not None:
+                        picture.paste(tile, pixels)
+
+                found = _for_the_map(sweep.run(journal, on_tile), wanted, min_score)
+                quads = corners(found.boxes).numpy()
+                names = np.array(detector.classes, object)[found.labels.numpy()]
+                fields = {"class": names, "score": found.scores.numpy().round(4)}
+                layers.append(features(scene.ground.to_map(sweep.view.to_raster(quads)), fields, name, scene.ground))
+                if picture:
+                    picture.save(pictures[name], quads, found.labels.numpy(), detector.classes)
+        if journal and journal.reused:
+            log.info("Reused %s tiles from an interrupted run.", f"{journal.reused:,}")
+        layer = combine(layers)
+        if out is not None:
+            write_layer(layer, Path(out))
+    return layer
+
+
+def _plan(
+    sources: dict[str, str],
+    bands: Sequence[int] | None,
+    crs: str | None,
+    detector: TileDetector,
+    settings: SweepSettings,
+    area: Area | None,
+) -> dict[str, int]:
+    """Each scene's number of tiles. Opening them all first finds a bad one before the work, not after."""
+    plans, placed, unplaced = {}, [], []
+    for name, source in sources.items():
+        with Scene(source, bands=bands, crs=crs) as scene:
+            inside = area.on(scene) if area else None
+            if inside is None or inside.area:
+                plans[name] = len(Sweep(scene, detector, settings, inside).tiles)
+                (placed if scene.ground.crs else unplaced).append(scene)
+    if area and not plans:
+        raise missed_raster(area.source, area.layer, scene)
+    if placed and unplaced:
+        raise RasterError(
+            f"{placed[0].name} is on the map and {unplaced[0].name} is not, so they cannot share a layer; run them apart."
+        )
+    if len(plans) < len(sources):
+        log.info("Outside --aoi, and not read: %s.", ", ".join(name for name in sources if name not in plans))
+    if any(scene.ground.method == "pixels" for scene in unplaced):
+        log.warning("Without georeferencing, coordinates and sizes are pixels, with y negated as QGIS shows an image.")
+    if any(scene.ground.method != "pixels" for scene in unplaced):
+        log.warning("Without a CRS, coordinates are the raster's own and sizes are pixels; --crs states one.")
+    return plans
+
+
+def _wanted_labels(classes: Sequence[str] | None, known: Sequence[str]) -> torch.Tensor:
+    names = ClassList(known)
+    classes = [classes] if isinstance(classes, str) else classes or known
+    for name in classes:
+        if name not in names:
+            raise SettingsError(f"The model does not know {name!r}; its classes are {', '.join(known)}.")
+    wanted = ClassList(classes)
+    return torch.tensor([name in wanted for name in known])
+
+
+def _for_the_map(found: Detections, wanted: torch.Tensor, min_score: float) -> Detections:
+    if min_score >= _COUNTING_SCORE:
+        found = found[rotated_nms(found.boxes, found.scores, _SAME_OBJECT_IOU)]
+    return found[wanted[found.labels]]
+
+
+def _picture_paths(preview: PathLike | None, names: list[str]) -> dict[str, Path]:
+    if preview is None:
+        return {}
+    path = Path(preview)
+    check_picture_path(path)
+    return {name: path.with_stem(f"{path.stem}-{file_name_part(name)}") if len(names) > 1 else path for name in names}

@@ -1,0 +1,124 @@
+"""One box for each object, wherever the edges of the tiles fall.
+
+A box that ends at an inner edge of its tile is a *piece*. Another tile's view of all of a piece
+replaces it. The pieces left belong to objects longer than the overlap, and are joined. What is then
+still seen twice is settled by score.
+"""
+
+import numpy as np
+import shapely
+import torch
+from torch import Tensor
+
+from rsdet.datasets.labelled import minimum_rectangles
+from rsdet.geometry.boxes import corners, from_corners, hulls
+from rsdet.geometry.detections import NMS_IOU, Detections
+from rsdet.geometry.nms import suppress
+from rsdet.geometry.overlap import intersection_area, paired_iou, touching_pairs
+
+_FAR = 1e9
+# A model's box of a cut object ends near the edge, not on it.
+_EDGE_PX, _EDGE_SHARE_OF_LENGTH = 3, 0.04
+_SAME_OBJECT_IOU = 0.4  # of two pieces, within the ground that both their tiles show
+_COMPARABLE_SCORE = 0.2  # a guess far weaker than a piece does not extend or replace it
+_COVERED_SHARE = 0.6
+_TWIN_IOU = 0.7
+
+
+def merge_tiles(found: Detections, tile_of: Tensor, frames: Tensor, overlap: int, size: tuple[int, int]) -> Detections:
+    """`found` is in the pixels of a (width, height) picture; `frames` are the hulls of its tiles."""
+    at_border = torch.cat([frames[:, :2] <= 0, frames[:, 2:] >= frames.new_tensor(size)], 1)
+    frames = torch.where(at_border, frames.new_tensor([-_FAR, -_FAR, _FAR, _FAR]), frames)
+    margin = (_EDGE_PX + _EDGE_SHARE_OF_LENGTH * found.boxes[:, 2:4].amax(1)).clamp(max=overlap / 6)
+    outlines = hulls(found.boxes)
+    is_piece = _clearance(outlines, frames[tile_of]) < margin
+
+    pieces = is_piece.nonzero()[:, 0]
+    own = frames[tile_of[pieces]]
+    shown = outlines[pieces].clamp(own[:, :2].repeat(1, 2), own[:, 2:].repeat(1, 2))
+    piece, frame = touching_pairs(shown, frames)
+    # Twice the margin, or two slightly different views of one object could each give way to the other.
+    seen_better = _clearance(shown[piece], frames[frame]) > 2 * margin[pieces[piece]]
+    pieces = pieces[~torch.isin(torch.arange(len(pieces)), piece[seen_better])]
+
+    joined = _join(found[pieces], frames[tile_of[pieces]])
+    merged = Detections.join([found[~is_piece], joined])
+    views = torch.cat([tile_of[~is_piece], len(frames) + torch.arange(len(joined))])
+    spare = _covered(merged, first_piece=len(merged) - len(joined))
+    return merged[~spare][drop_repeats(merged[~spare], views[~spare])]
+
+
+def drop_repeats(found: Detections, view_of: Tensor, iou_threshold: float = NMS_IOU) -> Tensor:
+    """NMS between views, such as tiles. Neighbours that one view told apart stay apart."""
+    first, second = _rivals(found, view_of)
+    iou = paired_iou(found.boxes[first], found.boxes[second])
+    views = int(view_of.max()) + 1 if len(view_of) else 1
+    twins = iou > _TWIN_IOU
+    first_in_other, second_in_other = first * views + view_of[second], second * views + view_of[first]
+    told_apart = torch.isin(first_in_other, first_in_other[twins]) | torch.isin(second_in_other, first_in_other[twins])
+    same = twins | ((iou > iou_threshold) & ~told_apart)
+    return suppress(found.scores, first[same], second[same])
+
+
+def _clearance(inner: Tensor, outer: Tensor) -> Tensor:
+    """How far each hull stays inside another; negative if it sticks out."""
+    return torch.cat([inner[:, :2] - outer[:, :2], outer[:, 2:] - inner[:, 2:]], 1).amin(1)
+
+
+def _rivals(found: Detections, view_of: Tensor) -> tuple[Tensor, Tensor]:
+    """Pairs, both ways round, of nearby boxes of one class from different views."""
+    outlines = hulls(found.boxes)
+    first, second = touching_pairs(outlines, outlines)
+    rivals = (found.labels[first] == found.labels[second]) & (view_of[first] != view_of[second])
+    return first[rivals], second[rivals]
+
+
+def _join(pieces: Detections, frames: Tensor) -> Detections:
+    if not len(pieces):
+        return pieces
+    first, second = _rivals(pieces, frames.unique(dim=0, return_inverse=True)[1])
+    scores = torch.stack([pieces.scores[first], pieces.scores[second]])
+    likely = (first < second) & (scores.amin(0) >= _COMPARABLE_SCORE * scores.amax(0))
+    likely &= intersection_area(pieces.boxes[first], pieces.boxes[second]) > 0
+    first, second = first[likely], second[likely]
+
+    tiles = shapely.box(*frames.T.numpy())
+    shapes = shapely.intersection(shapely.polygons(corners(pieces.boxes).numpy()), tiles)
+    a, b = first.numpy(), second.numpy()
+    shared = shapely.area(shapely.intersection(shapes[a], shapes[b]))
+    each = shapely.area(shapely.intersection(shapes[a], tiles[b])) + shapely.area(
+        shapely.intersection(shapes[b], tiles[a])
+    )
+    linked = torch.from_numpy(shared > _SAME_OBJECT_IOU * (each - shared))
+    group = _connected_groups(len(pieces), first[linked], second[linked])
+
+    leaders, group, members = group.unique(return_inverse=True, return_counts=True)
+    joined = pieces[leaders]
+    joined.scores.scatter_reduce_(0, group, pieces.scores, "amax")
+    several = (members > 1).nonzero()[:, 0]
+    if len(several):
+        order = group.argsort()
+        order = order[members[group[order]] > 1]
+        parts = shapely.geometrycollections(shapes[order.numpy()], np.searchsorted(several, group[order]))
+        joined.boxes[several] = from_corners(torch.from_numpy(minimum_rectangles(parts)))
+    return joined
+
+
+def _connected_groups(count: int, first: Tensor, second: Tensor) -> Tensor:
+    """For each item, the lowest index that it is linked to."""
+    group = torch.arange(count)
+    while (group[first] != group[second]).any():
+        group = group.scatter_reduce(0, first, group[second], "amin").scatter_reduce(0, second, group[first], "amin")
+    return group
+
+
+def _covered(found: Detections, first_piece: int) -> Tensor:
+    """Marks the pieces, listed last, that lie within a whole box or a larger piece."""
+    grown = found.boxes + found.boxes.new_tensor([0, 0, _EDGE_PX, _EDGE_PX, 0])
+    area = found.boxes[:, 2:4].prod(1)
+    piece, other = touching_pairs(hulls(found.boxes[first_piece:]), hulls(grown))
+    piece = piece + first_piece
+    within = intersection_area(found.boxes[piece], grown[other]) >= _COVERED_SHARE * area[piece]
+    within &= (found.labels[piece] == found.labels[other]) & ((other < first_piece) | (area[other] > area[piece]))
+    within &= found.scores[other] >= _COMPARABLE_SCORE * found.scores[piece]
+    return torch.zeros(len(found), dtype=torch.bool).index_fill_(0, piece[within], True)

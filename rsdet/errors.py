@@ -1,0 +1,29 @@
+"""Failures that a user can mend. Each message is one sentence: the file, the cause, the way out."""
+
+
+class RsdetError(Exception):
+    """Base of every expected failure; the command line prints it without a traceback."""
+
+
+class SettingsError(RsdetError):
+    """Options that are out of range or contradict each other."""
+
+
+class RasterError(RsdetError):
+    """Imagery that cannot be read or used."""
+
+
+class LabelError(RsdetError):
+    """Labels, areas or saved detections that cannot be read or used."""
+
+
+class ModelError(RsdetError):
+    """A model file that cannot be opened."""
+
+
+class OutputError(RsdetError):
+    """A result that cannot be written."""
+
+
+class TrainingError(RsdetError):
+    """A run that cannot start or go on."""

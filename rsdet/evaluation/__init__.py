@@ -1,0 +1,1 @@
+"""Matching, average precision, reports and submissions. Scoring saved results imports no torch."""

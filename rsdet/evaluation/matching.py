@@ -1,0 +1,99 @@
+"""Finds the labelled object that each detection overlaps most, by exact polygon IoU."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+
+from rsdet.classes import ClassList
+from rsdet.datasets.labelled import LabelledScene, minimum_rectangles, outlines
+from rsdet.datasets.layouts import Layout
+from rsdet.evaluation.results import Results
+
+MIN_IOU = 0.5
+_DETECTIONS_AT_ONCE = 1 << 14
+
+Quads = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Truth:
+    """All scenes' objects, as a protocol counts them."""
+
+    scene: NDArray[np.intp]
+    label: NDArray[np.intp]
+    quads: Quads
+    ignored: NDArray[np.bool_]
+
+    @classmethod
+    def of(cls, scenes: Sequence[LabelledScene], classes: ClassList, layout: Layout) -> Self:
+        """Objects of other classes get the label -1."""
+        quads = np.concatenate([scene.quads for scene in scenes])
+        ignored = np.concatenate([scene.difficult for scene in scenes]) != 0
+        if not layout.devkit_rules:
+            quads, ignored = minimum_rectangles(outlines(quads)), np.zeros_like(ignored)
+        names = [name for scene in scenes for name in scene.classes]
+        labels = {name: classes.find(name) for name in set(names)}
+        scene_of = np.repeat(np.arange(len(scenes)), [len(scene.quads) for scene in scenes])
+        return cls(scene_of, np.array([labels[name] for name in names], int), quads, ignored)
+
+
+def best_overlaps(
+    found: Results, truth: Truth, *, same_class: bool = True
+) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+    """For each detection, an object's index and their IoU; -1 and 0 where none reaches `MIN_IOU`."""
+    best, best_iou = np.full(len(found.score), -1), np.zeros(len(found.score))
+    if not len(truth.quads) or not len(best):
+        return best, best_iou
+    shapes = outlines(truth.quads)
+    # Setting scenes, and classes, far apart lets one tree serve them all.
+    spacing = 2 * max(np.abs(found.quads).max(), np.abs(truth.quads).max()) + 1
+
+    def envelopes(quads: Quads, scene: NDArray[np.intp], label: NDArray[np.intp]) -> NDArray[np.object_]:
+        offset = np.column_stack([scene, label * same_class]) * spacing
+        return np.asarray(shapely.linestrings(np.stack([quads.min(1) + offset, quads.max(1) + offset], 1)))
+
+    tree = shapely.STRtree(envelopes(truth.quads, truth.scene, truth.label))
+    truth_area = shapely.area(shapes)
+
+    def match(start: int) -> None:
+        block = slice(start, start + _DETECTIONS_AT_ONCE)
+        detection, target = tree.query(envelopes(found.quads[block], found.scene[block], found.label[block]))
+        detection += start
+        possible = _shared_area_bound(found.quads[detection], truth.quads[target]) >= MIN_IOU * truth_area[target] * (
+            1 - 1e-9
+        )
+        detection, target = detection[possible], target[possible]
+        own = outlines(found.quads[detection])
+        shared = shapely.area(shapely.intersection(own, shapes[target]))
+        iou = shared / np.maximum(shapely.area(own) + truth_area[target] - shared, 1e-300)
+        order = np.lexsort((-target, iou))  # the last write wins: highest IoU, then first object
+        order = order[iou[order] >= MIN_IOU]
+        best[detection[order]], best_iou[detection[order]] = target[order], iou[order]
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        list(pool.map(match, range(0, len(best), _DETECTIONS_AT_ONCE)))
+    return best, best_iou
+
+
+def sides(quads: Quads) -> Quads:
+    """(N, 2): the mean lengths of the two pairs of opposite sides, the longer first."""
+    edges = np.linalg.norm(np.roll(quads, -1, 1) - quads, axis=2)
+    return -np.sort(-(edges[:, :2] + edges[:, 2:]) / 2, axis=1)
+
+
+def _shared_area_bound(a: Quads, b: Quads) -> NDArray[np.float64]:
+    """No less than the area that a[i] and b[i] share: the overlap of their extents along b's first side."""
+    first, second = (np.ascontiguousarray(quads).view(complex)[..., 0].T for quads in (a, b))
+    turn = np.exp(-1j * np.angle(second[1] - second[0]))
+    first, second = np.ascontiguousarray(first * turn), np.ascontiguousarray(second * turn)
+    spans = [
+        np.minimum(p.max(0), q.max(0)) - np.maximum(p.min(0), q.min(0))
+        for p, q in ((first.real, second.real), (first.imag, second.imag))
+    ]
+    return np.asarray(spans[0].clip(0) * spans[1].clip(0))

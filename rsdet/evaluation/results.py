@@ -1,0 +1,201 @@
+"""Detections to be scored, and reading them from Task1 files or map layers."""
+
+import re
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+from typing import Any, Self
+from urllib.parse import unquote
+
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+
+from rsdet.classes import ClassList
+from rsdet.datasets.folders import files
+from rsdet.datasets.labelled import MAX_COORDINATE, LabelledScene, Skipped, minimum_rectangles, outlines, tile_place
+from rsdet.datasets.text import decode, is_number, read_bytes, records
+from rsdet.errors import LabelError
+from rsdet.files import PathLike
+from rsdet.imagery.sources import RASTER_ENDINGS
+
+MAX_UNPACKED_BYTES = 4 << 30
+_TASK1 = re.compile(r"task1_(.+)\.txt", re.IGNORECASE)
+_LINE = "image score x1 y1 x2 y2 x3 y3 x4 y4"
+
+
+@dataclass(frozen=True)
+class Results:
+    """Quadrilaterals in their scenes' pixels."""
+
+    classes: list[str]
+    scene: NDArray[np.intp]  # into the list of labelled scenes
+    label: NDArray[np.intp]  # into `classes`
+    score: NDArray[np.float64]
+    quads: NDArray[np.float64]
+
+    def keep(self, chosen: NDArray[Any]) -> Self:
+        return replace(self, **{name: getattr(self, name)[chosen] for name in ("scene", "label", "score", "quads")})
+
+
+def read_results(source: PathLike, scenes: Sequence[LabelledScene], skipped: Skipped) -> Results:
+    """From a folder or zip of Task1 files, one such file, or a layer that `detect` wrote."""
+    path = Path(source)
+    if path.is_dir() or path.suffix.lower() in (".zip", ".txt"):
+        named, found = _read_task1(path, skipped)
+        return _place(named, found, scenes, path, skipped)
+    return _read_layer(source, scenes, skipped)
+
+
+def _task1_texts(path: Path) -> Iterator[tuple[str, str, str]]:
+    """The class, name and text of each file."""
+    if path.suffix.lower() != ".zip":
+        for file in files(path, ".txt", deep=True) if path.is_dir() else [path]:
+            if match := _TASK1.fullmatch(file.name):
+                yield unquote(match[1]), str(file), decode(read_bytes(file), file)
+        return
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
+                raise LabelError(f"{path} unpacks to over {MAX_UNPACKED_BYTES >> 30} GB; score it class by class.")
+            for member in archive.namelist():
+                if match := _TASK1.fullmatch(PurePosixPath(member).name):
+                    yield unquote(match[1]), f"{path}/{member}", decode(archive.read(member), f"{path}/{member}")
+    except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise LabelError(f"{path} cannot be read as a zip file ({error}); check the path, or unpack it.") from error
+
+
+def _read_task1(path: Path, skipped: Skipped) -> tuple[list[str], Results]:
+    """Image names, and results whose `scene` counts through those."""
+    classes, images = ClassList(), dict[str, int]()
+    sources: dict[int, str] = {}
+    scene, label, values = [], [], []
+    for name, source, text in _task1_texts(path):
+        if (earlier := sources.setdefault(classes.add(name), source)) != source:
+            raise LabelError(f"{earlier} and {source} both hold {name}; keep one run's files in the folder.")
+        names, numbers = _parse_task1(text, source, skipped)
+        scene += [images.setdefault(image, len(images)) for image in names]
+        label += [classes.add(name)] * len(names)
+        values.append(numbers)
+    if not values:
+        raise LabelError(f"{path} holds no file named Task1_CLASS.txt; check the path.")
+    table = np.concatenate(values)
+    quads = table[:, 1:].reshape(-1, 4, 2)
+    return list(images), Results(classes.names, np.array(scene, int), np.array(label, int), table[:, 0], quads)
+
+
+def _parse_task1(text: str, source: str, skipped: Skipped) -> tuple[list[str], NDArray[np.float64]]:
+    if text.strip() and not any(mark in text for mark in '#,;"'):
+        try:  # nearly every file is plain, and NumPy reads those ten times faster
+            table = np.loadtxt(text.splitlines(), [("image", object), ("numbers", float, 9)], comments=None, ndmin=1)
+            if (np.abs(table["numbers"]) < MAX_COORDINATE).all():
+                return table["image"].tolist(), table["numbers"]
+        except ValueError:
+            pass
+    names, numbers = [], []
+    for place, parts in records(text, source, skipped):
+        values = [float(part) for part in parts[-9:] if is_number(part) and "," not in part]
+        extra = len(parts) > 10 and is_number(parts[-10])
+        if len(parts) < 10 or extra or len(values) < 9 or not all(abs(value) < MAX_COORDINATE for value in values):
+            raise LabelError(f"{place} is not of the form `{_LINE}`; correct or delete the line.")
+        names.append(unquote(" ".join(parts[:-9])))
+        numbers.append(values)
+    return names, np.array(numbers, float).reshape(-1, 9)
+
+
+def _scene_finder(scenes: Sequence[LabelledScene]) -> Callable[[str], int]:
+    indexes = {scene.name.casefold(): index for index, scene in enumerate(scenes)}
+
+    def find(name: str) -> int:
+        path = PurePosixPath(unquote(name).casefold())
+        path = path.with_suffix("") if path.suffix in RASTER_ENDINGS else path
+        return indexes.get(name.casefold(), indexes.get(str(path), indexes.get(path.name, -1)))
+
+    return find
+
+
+def _place(
+    names: list[str], found: Results, scenes: Sequence[LabelledScene], source: PathLike, skipped: Skipped
+) -> Results:
+    """Finds each name's scene. Results on tiles of a scene are moved into it and merged."""
+    find = _scene_finder(scenes)
+    index = np.array([find(name) for name in names], int)
+    shift, scale, on_tile = np.zeros((len(names), 2)), np.ones(len(names)), np.zeros(len(names), bool)
+    for number in np.flatnonzero(index < 0):
+        if tile := tile_place(names[number]):
+            index[number], shift[number], scale[number], on_tile[number] = (
+                find(tile.scene),
+                tile.origin,
+                tile.scale,
+                True,
+            )
+    if len(names) and (index < 0).all():
+        raise LabelError(
+            f"{source} names scenes such as {names[0]}, and the labels such as {scenes[0].name}, with none in "
+            "common; check --split and the paths."
+        )
+    counts = np.bincount(found.scene, minlength=len(names))
+    skipped.add(
+        "scenes with detections and no labels", *(f"{names[i]} ({counts[i]:,})" for i in np.flatnonzero(index < 0))
+    )
+    found = found.keep(index[found.scene] >= 0)
+    view = found.scene
+    if on_tile.any():
+        found = replace(found, quads=(found.quads + shift[view, None]) / scale[view, None, None])
+    found = replace(found, scene=index[view])
+    return found.keep(_merge(found, view)) if on_tile.any() else found
+
+
+def _merge(found: Results, view: NDArray[np.intp]) -> NDArray[np.intp]:
+    import torch  # slow to import, and needed only here
+
+    from rsdet.detection.seams import drop_repeats
+    from rsdet.geometry.boxes import from_corners
+    from rsdet.geometry.detections import Detections
+
+    boxes = from_corners(torch.from_numpy(minimum_rectangles(outlines(found.quads))))
+    everything = Detections(boxes, torch.from_numpy(found.score), torch.from_numpy(found.label))
+    by_scene = torch.from_numpy(found.scene).argsort(stable=True).split(np.bincount(found.scene).tolist())
+    return torch.cat([own[drop_repeats(everything[own], torch.from_numpy(view)[own])] for own in by_scene]).numpy()
+
+
+def _read_layer(source: PathLike, scenes: Sequence[LabelledScene], skipped: Skipped) -> Results:
+    from rsdet.datasets.layers import column, read_layer, to_raster_pixels
+    from rsdet.imagery.ground import PIXELS_AS_MAP
+    from rsdet.imagery.scene import Scene
+
+    layer = read_layer(source)
+    if layer.empty:
+        return Results([], np.zeros(0, int), np.zeros(0, int), np.zeros(0), np.zeros((0, 4, 2)))
+    names, score, scene = column(layer, "class"), column(layer, "score", "confidence"), column(layer, "scene")
+    if names is None or score is None or score.dtype.kind not in "fi" or (scene is None and len(scenes) > 1):
+        raise LabelError(
+            f"{source} needs the fields class, score (a number) and scene; use a layer that `detect` wrote."
+        )
+    for number in np.flatnonzero(names.isna() | score.isna() | layer.geometry.isna() | layer.geometry.is_empty)[:1]:
+        raise LabelError(f"{source} feature {number + 1} lacks its class, score or shape; correct or delete it.")
+    stated = np.full(len(layer), scenes[0].name) if scene is None else scene.to_numpy(str)
+    images, image_of = np.unique(stated, return_inverse=True)
+    shapes, find = layer.geometry.to_numpy().copy(), _scene_finder(scenes)
+    in_pixels = column(layer, "length_px") is not None  # GDAL takes any GeoJSON to be in degrees
+    for number, name in enumerate(images):
+        own, index = image_of == number, find(name)
+        if index >= 0 and scenes[index].image:
+            with Scene(str(scenes[index].image)) as raster:
+                shapes[own] = to_raster_pixels(shapes[own], None if in_pixels else layer.crs, raster.ground)
+        elif in_pixels:
+            shapes[own] = shapely.transform(shapes[own], lambda points: points * PIXELS_AS_MAP)
+        elif index >= 0:
+            raise LabelError(
+                f"{source} is on the map and the labels are in pixels; put the image {name} with the labels."
+            )
+    quads = minimum_rectangles(shapes)
+    four_sided = shapely.get_num_coordinates(shapes) == 5
+    quads[four_sided] = shapely.get_coordinates(shapes[four_sided]).reshape(-1, 5, 2)[:, :4]
+    classes = ClassList()
+    label = np.array([classes.add(str(name)) for name in names], int)
+    return _place(
+        images.tolist(), Results(classes.names, image_of, label, score.to_numpy(float), quads), scenes, source, skipped
+    )

@@ -1,0 +1,1 @@
+"""Box mathematics on tensors. `boxes` states the one convention."""

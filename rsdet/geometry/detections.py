@@ -1,0 +1,43 @@
+"""Boxes with their scores and classes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rsdet.geometry.nms import rotated_nms
+
+NMS_IOU = 0.1  # the papers' value, within a tile and between tiles
+
+
+@dataclass(frozen=True)
+class Detections:
+    boxes: Tensor  # (N, 5)
+    scores: Tensor
+    labels: Tensor
+
+    @staticmethod
+    def join(parts: Sequence["Detections"]) -> "Detections":
+        if not parts:
+            return Detections.from_rows(torch.zeros(0, 7, dtype=torch.float64))
+        columns = zip(*((part.boxes, part.scores, part.labels) for part in parts), strict=True)
+        return Detections(*map(torch.cat, columns))
+
+    @staticmethod
+    def from_rows(rows: Tensor) -> "Detections":
+        return Detections(rows[:, :5], rows[:, 5], rows[:, 6].long())
+
+    def rows(self) -> Tensor:
+        """(N, 7) on the CPU, in double precision: box, score, label."""
+        return torch.column_stack([column.cpu().double() for column in (self.boxes, self.scores, self.labels)])
+
+    def suppress(self, iou_threshold: float) -> "Detections":
+        """What NMS within each class keeps, best first."""
+        return self[rotated_nms(self.boxes, self.scores, iou_threshold, self.labels)]
+
+    def __len__(self) -> int:
+        return len(self.boxes)
+
+    def __getitem__(self, index: Tensor) -> "Detections":
+        return Detections(self.boxes[index], self.scores[index], self.labels[index])

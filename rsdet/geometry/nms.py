@@ -1,0 +1,42 @@
+"""Greedy non-maximum suppression of rotated boxes."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from rsdet.geometry.boxes import hulls
+from rsdet.geometry.overlap import paired_iou, touching_pairs
+
+
+def rotated_nms(boxes: Tensor, scores: Tensor, iou_threshold: float, groups: Tensor | None = None) -> Tensor:
+    """Indices of the boxes kept, best first. Only boxes of one group suppress each other."""
+    outlines = hulls(boxes)
+    first, second = touching_pairs(outlines, outlines)
+    if groups is not None:
+        rivals = groups[first] == groups[second]
+        first, second = first[rivals], second[rivals]
+    return suppress(scores, first, second, lambda a, b: paired_iou(boxes[a], boxes[b]) > iou_threshold)
+
+
+def suppress(
+    scores: Tensor, first: Tensor, second: Tensor, clash: Callable[[Tensor, Tensor], Tensor] | None = None
+) -> Tensor:
+    """Greedy suppression over pairs of rivals, listed both ways round. Indices kept, best first.
+
+    Each round settles the items that have no better, unsettled rival, and asks `clash` about their
+    pairs alone. A cluster of n near-copies thus costs n polygon clippings, not n squared.
+    """
+    order = scores.argsort(descending=True, stable=True)
+    rank = order.argsort()
+    ordered = rank[first] < rank[second]
+    better, worse = first[ordered], second[ordered]
+    dropped = torch.zeros_like(order, dtype=torch.bool)
+    while len(better):
+        waiting = torch.zeros_like(dropped).index_fill_(0, worse, True)
+        settled = ~waiting[better]
+        rival = worse[settled]
+        dropped[rival[clash(better[settled], rival)] if clash else rival] = True
+        still_open = ~(settled | dropped[better] | dropped[worse])
+        better, worse = better[still_open], worse[still_open]
+    return order[~dropped[order]]

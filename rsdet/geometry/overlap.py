@@ -1,0 +1,87 @@
+"""Exact overlap of rotated boxes, in the precision of its arguments."""
+
+import torch
+from torch import Tensor
+
+from rsdet.geometry.boxes import corners, hulls
+
+_BLOCK_ROWS = 256
+_BLOCK_PAIRS = 1 << 15
+
+
+def intersection_area(a: Tensor, b: Tensor) -> Tensor:
+    """Area shared by a[i] and b[i].
+
+    In a's own axes, a is an upright rectangle. Clamping b's outline into that rectangle gives a
+    closed path whose area is the intersection, and Green's theorem sums that area edge by edge.
+    Nothing decides whether two edges cross, so coinciding edges are no special case.
+    """
+    cos, sin = a[:, 4].cos(), a[:, 4].sin()
+    dx, dy = (b[:, :2] - a[:, :2]).unbind(-1)
+    seen_from_a = torch.stack([dx * cos + dy * sin, dy * cos - dx * sin, b[:, 2], b[:, 3], b[:, 4] - a[:, 4]], -1)
+    x0, y0 = corners(seen_from_a).permute(2, 1, 0).contiguous()
+    x1, y1 = x0.roll(-1, 0), y0.roll(-1, 0)
+    half_w, half_h = a[:, 2] / 2, a[:, 3] / 2
+
+    # The part of each edge that lies between a's left and right sides.
+    start_x, end_x = x0.clamp(-half_w, half_w), x1.clamp(-half_w, half_w)
+    run = torch.where(x1 == x0, 1, x1 - x0)
+    start_y = torch.lerp(y0, y1, ((start_x - x0) / run).clamp(0, 1))
+    end_y = torch.lerp(y0, y1, ((end_x - x0) / run).clamp(0, 1))
+
+    # The mean of the clamped y along that part, from its rise before, inside and after the rectangle.
+    low, high = torch.minimum(start_y, end_y), torch.maximum(start_y, end_y)
+    low_in, high_in = low.clamp(-half_h, half_h), high.clamp(-half_h, half_h)
+    before = (torch.minimum(high, -half_h) - low).clamp(min=0)
+    inside = high_in - low_in
+    after = (high - torch.maximum(low, half_h)).clamp(min=0)
+    rise = before + inside + after
+    weighted = inside * (low_in + high_in) / 2 + (after - before) * half_h
+    mean_y = torch.where(rise > 0, weighted / torch.where(rise > 0, rise, 1), low_in)
+
+    area = ((start_x - end_x) * mean_y).sum(0)
+    return torch.minimum(area.clamp(min=0), torch.minimum(_area(a), _area(b)))
+
+
+def paired_iou(a: Tensor, b: Tensor) -> Tensor:
+    """IoU of a[i] with b[i]; 0 where either has no area."""
+    blocks = zip(a.split(_BLOCK_PAIRS), b.split(_BLOCK_PAIRS), strict=True)
+    shared = torch.cat([intersection_area(*block) for block in blocks])
+    return shared / (_area(a) + _area(b) - shared).clamp(min=torch.finfo(a.dtype).tiny)
+
+
+def touching_pairs(hulls_a: Tensor, hulls_b: Tensor) -> tuple[Tensor, Tensor]:
+    """Indices of the pairs of hulls that meet, found without an all-pairs matrix."""
+    none = hulls_a.new_zeros(0, dtype=torch.long)
+    firsts, seconds = [none], [none]
+    if len(hulls_a) and len(hulls_b):
+        b_left, b_top, b_right, b_bottom = hulls_b.T.contiguous()
+        # A block of neighbours in x is compared only with the hulls that reach its strip.
+        for rows in hulls_a[:, 0].argsort().split(_BLOCK_ROWS):
+            left, top, right, bottom = hulls_a[rows].T.contiguous()[..., None]
+            near = ((b_right >= left.min()) & (b_left <= right.max())).nonzero()[:, 0]
+            meet = (b_right[near] >= left) & (b_left[near] <= right) & (b_bottom[near] >= top) & (b_top[near] <= bottom)
+            row, column = meet.nonzero().T
+            firsts.append(rows[row])
+            seconds.append(near[column])
+    return torch.cat(firsts), torch.cat(seconds)
+
+
+def sparse_iou(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Indices into a and b, and IoU, of every pair of boxes that may overlap."""
+    first, second = touching_pairs(hulls(a), hulls(b))
+    return first, second, paired_iou(a[first], b[second])
+
+
+def sparse_hull_iou(hulls_a: Tensor, hulls_b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`sparse_iou` for upright boxes."""
+    first, second = touching_pairs(hulls_a, hulls_b)
+    a, b = hulls_a[first].T, hulls_b[second].T
+    sides = torch.minimum(a[2:], b[2:]) - torch.maximum(a[:2], b[:2])
+    shared = sides[0] * sides[1]
+    union = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared
+    return first, second, shared / union.clamp(min=1e-6)
+
+
+def _area(boxes: Tensor) -> Tensor:
+    return boxes[:, 2] * boxes[:, 3]

@@ -1,0 +1,106 @@
+"""Where a raster's pixels lie on the map, and how large they are on the ground."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+from pyproj import CRS, Geod, Transformer
+from pyproj.crs import GeographicCRS
+from pyproj.exceptions import CRSError
+from rasterio.io import DatasetReader
+from rasterio.transform import GCPTransformer, RPCTransformer
+
+from rsdet.errors import SettingsError
+
+Points = NDArray[np.float64]  # (..., 2), x first
+PIXELS_AS_MAP = np.array([1, -1])  # QGIS draws a plain image below the x axis
+
+
+@dataclass(frozen=True)
+class Earth:
+    """Measures on the ellipsoid of a CRS, whatever its units and distortion."""
+
+    crs: CRS
+
+    @cached_property
+    def _to_degrees(self) -> Transformer:
+        # Some geodetic systems count in grads, so the datum is kept and the axes are not.
+        geodetic = self.crs.geodetic_crs
+        assert geodetic is not None
+        return Transformer.from_crs(self.crs, GeographicCRS(datum=geodetic.datum), always_xy=True)
+
+    def between(self, start: Points, end: Points) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """Azimuth in degrees clockwise from true north, and distance in metres."""
+        geod = self.crs.get_geod()
+        assert isinstance(geod, Geod)
+        both = np.stack([start, end])
+        longitude, latitude = self._to_degrees.transform(both[..., 0], both[..., 1])
+        azimuth, _, distance = geod.inv(longitude[0], latitude[0], longitude[1], latitude[1])
+        return azimuth, distance
+
+
+class Ground:
+    """A raster's georeferencing: its geotransform, else its GCPs, else its RPCs, as GDAL ranks them.
+
+    With none of them, map coordinates are pixels with y negated.
+    """
+
+    def __init__(self, raster: DatasetReader, crs: str | None = None) -> None:
+        self._size = np.array([raster.width, raster.height], float)
+        self._affine = np.array(raster.transform).reshape(3, 3)[:2]
+        gcps, gcp_crs = raster.gcps
+        self._gcps, self._rpcs = None, None
+        stated = raster.crs
+        if not raster.transform.is_identity:
+            self.method = "geotransform"
+        elif len(gcps) >= 3:
+            self.method, self._gcps, stated = "ground control points", gcps, gcp_crs
+        elif raster.rpcs:
+            self.method, self._rpcs, stated = "RPCs", raster.rpcs, "EPSG:4326"
+        else:
+            self.method, self._affine, stated, crs = "pixels", np.eye(2, 3) * PIXELS_AS_MAP[:, None], None, None
+        try:
+            known = CRS.from_user_input(stated or crs).to_2d() if stated or crs else None
+        except CRSError as error:
+            raise SettingsError(f"{crs!r} is not a known CRS; give one such as EPSG:32631.") from error
+        # A local grid is tied to no ellipsoid, so nothing can be measured or reprojected on it.
+        self.crs = known if known and known.geodetic_crs else None
+
+    def to_map(self, pixels: Points) -> Points:
+        if self._gcps is None and self._rpcs is None:
+            return pixels @ self._affine[:, :2].T + self._affine[:, 2]
+        if not pixels.size:
+            return pixels
+        # GDAL's inverse of RPCs stops a tenth of a pixel from the answer, which would bend small boxes.
+        exact = {"RPC_PIXEL_ERROR_THRESHOLD": 1e-4}
+        with GCPTransformer(self._gcps) if self._gcps else RPCTransformer(self._rpcs, **exact) as transformer:
+            x, y = transformer.xy(pixels[..., 1].ravel(), pixels[..., 0].ravel(), offset="ul")
+        return np.stack([x, y], -1).reshape(pixels.shape)
+
+    def to_pixels(self, points: Points) -> Points:
+        if self.crs and self.crs.is_geographic:
+            # A scene over the antimeridian runs on past 180 degrees, where layers start again at -180.
+            turns = np.round((points[..., :1] - self.to_map(self._size / 2)[0]) / 360)
+            points = points - turns * (360, 0)
+        if self._gcps is None and self._rpcs is None:
+            return (points - self._affine[:, 2]) @ np.linalg.inv(self._affine[:, :2]).T
+        if not points.size:
+            return points
+        with GCPTransformer(self._gcps) if self._gcps else RPCTransformer(self._rpcs) as transformer:
+            row, column = transformer.rowcol(points[..., 0].ravel(), points[..., 1].ravel(), op=np.positive)
+        return np.stack([column, row], -1).reshape(points.shape)
+
+    def outline(self) -> Points:
+        """Points along the raster's edge, on the map."""
+        corners = np.array([[0, 0], [1, 0], [1, 1], [0, 1]]) * self._size
+        return self.to_map(np.linspace(corners, np.roll(corners, -1, 0), 16, endpoint=False, axis=1).reshape(-1, 2))
+
+    @cached_property
+    def pixel_axes_m(self) -> NDArray[np.float64] | None:
+        """Columns: one pixel right and one down at the raster's centre, in metres east and south."""
+        if self.crs is None:
+            return None
+        centre = np.tile(self._size / 2, (2, 1))
+        azimuth, distance = Earth(self.crs).between(self.to_map(centre), self.to_map(centre + np.eye(2)))
+        return np.array([np.sin(np.radians(azimuth)), -np.cos(np.radians(azimuth))]) * distance

@@ -1,0 +1,159 @@
+"""The oriented region proposal network."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchvision.ops import nms
+
+from rsdet.geometry.boxes import hulls
+from rsdet.geometry.coders import MidpointCoder
+from rsdet.geometry.overlap import sparse_hull_iou
+from rsdet.models.fpn import STRIDES
+from rsdet.models.roi_align import as_rows
+from rsdet.models.targets import IGNORED, NEGATIVE, Targets, Teaching
+
+_ASPECTS = (0.5, 1.0, 2.0)
+_DELTAS = 6
+_NMS_IOU = 0.8
+# Where only some classes are labelled, an anchor this promising may be an unlabelled object, and
+# is not taught as background. The quantile leaves an untrained network some negatives.
+_MAYBE_OBJECT_LOGIT = -1.0
+_MAYBE_OBJECT_QUANTILE = 0.8
+
+
+class LevelOutput(NamedTuple):
+    """One pyramid level's A anchors, ordered by row, column and aspect."""
+
+    anchors: Tensor  # (A, 4)
+    logits: Tensor  # (B, A)
+    deltas: Tensor  # (B, A, 6)
+
+
+class Proposals(NamedTuple):
+    boxes: Tensor
+    scores: Tensor
+    best_left_out: float  # the highest score for which the budget had no room
+
+
+@functools.lru_cache(maxsize=32)
+def grid_anchors(height: int, width: int, stride: int, scale: float, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # the cache also serves training
+        root = torch.tensor(_ASPECTS, device=device).sqrt()
+        half = torch.stack([stride * scale / root, stride * scale * root], 1) / 2
+        y, x = torch.meshgrid(torch.arange(height, device=device), torch.arange(width, device=device), indexing="ij")
+        return (torch.stack([x, y, x, y], -1).view(-1, 1, 4) * stride + torch.cat([-half, half], 1)).view(-1, 4)
+
+
+class OrientedRpn(nn.Module):
+    """Proposals under `min_objectness` are never worth a RoI; the paper's models keep them all."""
+
+    def __init__(self, width: int, *, anchor_scale: float = 8, min_objectness: float = 0) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(width, width, 3, padding=1)
+        self.objectness = nn.Linear(width, len(_ASPECTS))
+        self.deltas = nn.Linear(width, len(_ASPECTS) * _DELTAS)
+        self.anchor_scale = anchor_scale
+        self.min_objectness = min_objectness
+        self.coder = MidpointCoder()
+        for name, parameter in self.named_parameters():
+            nn.init.normal_(parameter, std=0.01 if name.endswith("weight") else 0)
+
+    @torch.no_grad()
+    def forward(self, maps: Sequence[Tensor]) -> list[LevelOutput]:
+        """Every anchor's outputs, without gradient: `losses` recomputes the few that it samples."""
+        levels = []
+        for feature_map, stride in zip(maps, STRIDES, strict=True):
+            batch, _, height, width = feature_map.shape
+            hidden = as_rows(self.conv(feature_map).relu_())
+            anchors = grid_anchors(height, width, stride, self.anchor_scale, feature_map.device)
+            logits, deltas = self.objectness(hidden).view(batch, -1), self.deltas(hidden).view(batch, -1, _DELTAS)
+            levels.append(LevelOutput(anchors, logits.float(), deltas))
+        return levels
+
+    def propose(self, levels: Sequence[LevelOutput], image: int, budget: int, min_objectness: float = 0) -> Proposals:
+        """The best `budget` boxes of one image of the batch, best first."""
+        floor = math.log(min_objectness / (1 - min_objectness)) if min_objectness else -math.inf
+        candidates, left_out = [], []
+        for anchors, logits, deltas in levels:
+            above = (logits[image] > floor).nonzero()[:, 0]
+            top, order = logits[image, above].topk(min(budget + 1, len(above)))
+            chosen = above[order[:budget]]
+            candidates.append((anchors[chosen], deltas[image, chosen], top[:budget]))
+            left_out.append(top[budget:])
+        counts = [len(level[0]) for level in candidates]
+        anchors, deltas, logits = (torch.cat(column) for column in zip(*candidates, strict=True))
+        boxes = self.coder.decode(anchors, deltas.float())
+        outlines = hulls(boxes)
+        by_level = torch.arange(len(boxes), device=boxes.device).split(counts)
+        kept = torch.cat([level[nms(outlines[level], logits[level], _NMS_IOU)] for level in by_level])
+        kept = kept[logits[kept].argsort(descending=True, stable=True)]
+        missed = torch.cat([*left_out, logits[kept[budget:]], logits.new_tensor([-math.inf])]).max().sigmoid()
+        return Proposals(boxes[kept[:budget]], logits[kept[:budget]].sigmoid(), float(missed))
+
+    def assign(self, anchors: Tensor, size: tuple[int, int], targets: Targets, teaching: Teaching) -> Tensor:
+        """Each anchor's object, as `Sampler.assign` gives it."""
+        usable = torch.ones_like(anchors[:, 0], dtype=torch.bool)
+        if teaching.anchors_inside_only:
+            usable = (anchors[:, :2] >= 0).all(1) & (anchors[:, 2] < size[1]) & (anchors[:, 3] < size[0])
+            anchors = anchors[usable]
+        overlaps, unsure = (sparse_hull_iou(hulls(boxes), anchors) for boxes in (targets.boxes, targets.unsure))
+        assigned = torch.full_like(usable, IGNORED, dtype=torch.long)
+        return assigned.masked_scatter_(usable, teaching.anchors.assign(len(anchors), overlaps, unsure))
+
+    def losses(
+        self,
+        maps: Sequence[Tensor],
+        levels: Sequence[LevelOutput],
+        sizes: Sequence[tuple[int, int]],
+        targets: Sequence[Targets],
+        teaching: Teaching,
+    ) -> dict[str, Tensor]:
+        anchors = torch.cat([level.anchors for level in levels])
+        all_logits = torch.cat([level.logits for level in levels], 1)
+        samples, wanted, divisor = [], [], 0
+        for image, (size, target) in enumerate(zip(sizes, targets, strict=True)):
+            assigned = self.assign(anchors, size, target, teaching)
+            exhaustive = bool(target.labelled.all())
+            if not exhaustive:
+                promising = all_logits[image].quantile(_MAYBE_OBJECT_QUANTILE).clamp(min=_MAYBE_OBJECT_LOGIT)
+                assigned[(assigned == NEGATIVE) & (all_logits[image] > promising)] = IGNORED
+            positives, negatives = teaching.anchors.draw(assigned, all_logits[image] if exhaustive else None)
+            drawn = torch.cat([positives, negatives])
+            samples.append(torch.stack([torch.full_like(drawn, image), drawn, assigned[drawn]]))
+            wanted.append(self.coder.encode(anchors[positives], target.boxes[assigned[positives]]))
+            divisor += max(len(positives), 1) + max(len(negatives), 1)
+        images, drawn, assigned = torch.cat(samples, 1)
+        logits, deltas = self._outputs_at(maps, images, drawn)
+        positive = assigned >= 0
+        return {
+            "rpn_class": F.binary_cross_entropy_with_logits(logits, positive.float(), reduction="sum") / divisor,
+            "rpn_box": F.smooth_l1_loss(deltas[positive], torch.cat(wanted), beta=1 / 9, reduction="sum") / divisor,
+        }
+
+    def _outputs_at(self, maps: Sequence[Tensor], image: Tensor, anchor: Tensor) -> tuple[Tensor, Tensor]:
+        """Logits and deltas of single anchors, from the 3x3 patches under them.
+
+        The loss reads about one anchor in a hundred, so this spares a dense backward pass.
+        """
+        cell, aspect = anchor // len(_ASPECTS), anchor % len(_ASPECTS)
+        taps = torch.arange(-1, 2, device=anchor.device)
+        patches = maps[0].new_zeros(len(anchor), 3, 3, maps[0].shape[1])
+        for feature_map in maps:
+            _, channels, height, width = feature_map.shape
+            here = ((cell >= 0) & (cell < height * width)).nonzero()[:, 0]
+            row = (cell[here] // width)[:, None, None] + taps[:, None]
+            column = (cell[here] % width)[:, None, None] + taps
+            on_map = (row >= 0) & (row < height) & (column >= 0) & (column < width)
+            index = ((image[here, None, None] * height + row) * width + column) * on_map
+            values = as_rows(feature_map).index_select(0, index.flatten()).view(-1, 3, 3, channels)
+            patches = patches.index_copy(0, here, values * on_map[..., None])
+            cell = cell - height * width
+        hidden = F.linear(patches.flatten(1), self.conv.weight.permute(0, 2, 3, 1).flatten(1), self.conv.bias).relu()
+        each = torch.arange(len(anchor), device=anchor.device)
+        deltas = self.deltas(hidden).view(-1, len(_ASPECTS), _DELTAS)
+        return self.objectness(hidden)[each, aspect].float(), deltas[each, aspect].float()

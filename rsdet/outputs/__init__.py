@@ -1,0 +1,1 @@
+"""Map layers and pictures. The only writer of layers."""

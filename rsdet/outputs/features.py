@@ -1,0 +1,50 @@
+"""Quadrilaterals on a map as a table of measured features."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import shapely
+from geopandas import GeoDataFrame
+from numpy.typing import NDArray
+
+from rsdet.imagery.ground import PIXELS_AS_MAP, Earth, Ground, Points
+
+log = logging.getLogger(__name__)
+
+_WGS84 = "EPSG:4326"
+
+
+def features(quads: Points, fields: Mapping[str, NDArray[Any]], scene: str, ground: Ground | None) -> GeoDataFrame:
+    """`quads` are (N, 4, 2) map coordinates. Sizes are measured between the middles of opposite sides."""
+    crs = ground.crs if ground else None
+    middles = (quads + np.roll(quads, -1, 1)) / 2
+    if crs:
+        azimuths, sides = Earth(crs).between(middles[:, :2], middles[:, 2:])
+    else:
+        pixels = ground.to_pixels(middles) * PIXELS_AS_MAP if ground else middles
+        east, north = np.moveaxis(pixels[:, 2:] - pixels[:, :2], -1, 0)
+        azimuths, sides = np.degrees(np.arctan2(east, north)), np.hypot(east, north)
+    unit = "m" if crs else "px"
+    table = {
+        **{name: pd.Series(values, dtype=str if values.dtype == object else None) for name, values in fields.items()},
+        f"length_{unit}": sides.max(1).round(3),
+        f"width_{unit}": sides.min(1).round(3),
+        "azimuth": (azimuths[np.arange(len(quads)), sides.argmax(1)] % 180).round(2) % 180,
+        "scene": pd.Series([scene] * len(quads), dtype=str),
+    }
+    return GeoDataFrame(table, geometry=shapely.polygons(quads), crs=crs)
+
+
+def combine(layers: Sequence[GeoDataFrame]) -> GeoDataFrame:
+    """In the first layer's CRS, unless that cannot hold the others."""
+    crs = layers[0].crs
+    if any(layer.crs != crs for layer in layers):
+        moved = [layer.to_crs(crs) for layer in layers]
+        if not all(np.isfinite(shapely.get_coordinates(layer.geometry)).all() for layer in moved):
+            log.warning("The scenes lie too far apart for %s, so the layer is in WGS 84.", crs.name)
+            moved = [layer.to_crs(_WGS84) for layer in layers]
+        layers = moved
+    return pd.concat(layers, ignore_index=True)

@@ -1,0 +1,66 @@
+"""The weights that a run starts from."""
+
+import logging
+from pathlib import Path
+
+from rsdet.checkpoints.info import ModelInfo
+from rsdet.checkpoints.model_file import fill, model_path, read_weights
+from rsdet.checkpoints.published import stripnet_architecture
+from rsdet.classes import ClassList
+from rsdet.errors import SettingsError, TrainingError
+from rsdet.files import PathLike
+from rsdet.models.architectures import SMALL, UNSHARED, build_detector
+from rsdet.models.detector import Detector
+
+log = logging.getLogger(__name__)
+
+SCRATCH = "scratch"
+
+
+class Start:
+    """A detector's file, a backbone's, ImageNet (an architecture alone), or `scratch`."""
+
+    def __init__(self, architecture: str | None, source: PathLike | None) -> None:
+        self.info: ModelInfo | None = None
+        self._path: Path | None = None
+        self._imagenet = source is None
+        self.architecture = architecture or SMALL
+        if source == SCRATCH or (architecture and source is None):
+            return
+        self._path = model_path(source)
+        self.info, self._tensors = read_weights(self._path)
+        own = self.info.architecture if self.info else stripnet_architecture(self._tensors, self._path)
+        self.architecture = architecture or own
+        if self.architecture != own and (self.info or self.architecture != own + UNSHARED):
+            raise SettingsError(f"{self._path} is for {own}, not {architecture}; leave --model out.")
+
+    def build(self, classes: list[str]) -> Detector:
+        if self._path is None:
+            if self._imagenet and self.architecture != SMALL:
+                log.warning(
+                    "%s starts at random; --from with StripNet's ImageNet file learns much faster.", self.architecture
+                )
+            try:
+                return build_detector(self.architecture, len(classes), imagenet=self._imagenet)
+            except (OSError, RuntimeError) as error:
+                raise TrainingError(
+                    "The ImageNet weights could not be downloaded from huggingface.co; check the connection, "
+                    "or leave --model out to start from the bundled model."
+                ) from error
+        detector = build_detector(self.architecture, len(classes))
+        if self.info is None:
+            fill(
+                detector.backbone, {name.removeprefix("backbone."): t for name, t in self._tensors.items()}, self._path
+            )
+            return detector
+        # Classes that the model already knows keep what it learnt, and so does the background.
+        known = ClassList(self.info.classes)
+        rows = [*map(known.find, classes), len(self.info.classes)]
+        tensors = dict(self._tensors)
+        for name, fresh in detector.head.class_logits.state_dict(prefix="head.class_logits.").items():
+            if name in tensors:
+                for row, old_row in enumerate(rows):
+                    fresh[row] = tensors[name][old_row] if old_row >= 0 else 0
+                tensors[name] = fresh
+        fill(detector, tensors, self._path)
+        return detector
