@@ -19,9 +19,10 @@ def as_list(paths: PathLike | Iterable[PathLike]) -> list[PathLike]:
 @contextmanager
 def writing(path: Path, *also: type[Exception]) -> Iterator[None]:
     """Turns the system's failures, and those in `also`, into one sentence about `path`."""
+    failures: tuple[type[Exception], ...] = (OSError, *also)
     try:
         yield
-    except (OSError, *also) as error:
+    except failures as error:
         cause = " ".join(str(getattr(error, "strerror", None) or error).split()).rstrip(".")
         raise OutputError(f"{path} cannot be written ({cause}); free some space or choose another place.") from error
 

@@ -3,7 +3,7 @@
 import json
 import math
 from dataclasses import asdict, dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 FORMAT_VERSION = 1
 
@@ -46,5 +46,8 @@ class ModelInfo:
 
     @classmethod
     def from_json(cls, text: str) -> Self:
-        values = {key: tuple(value) if isinstance(value, list) else value for key, value in json.loads(text).items()}
-        return cls(**values | {"training_scenes": tuple(SceneRecord(*scene) for scene in values["training_scenes"])})
+        values: dict[str, Any] = {
+            key: tuple(value) if isinstance(value, list) else value for key, value in json.loads(text).items()
+        }
+        values["training_scenes"] = tuple(SceneRecord(*scene) for scene in values["training_scenes"])
+        return cls(**values)

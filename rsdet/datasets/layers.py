@@ -86,9 +86,8 @@ class Area:
 
 def missed_raster(source: PathLike, layer: geopandas.GeoDataFrame, scene: Scene) -> LabelError:
     def extent(bounds: Sequence[float], crs: CRS | None) -> str:
-        return "x {:.8g} to {:.8g}, y {:.8g} to {:.8g} in {}".format(
-            *bounds[::2], *bounds[1::2], crs.name if crs else "no CRS"
-        )
+        left, bottom, right, top = bounds
+        return f"x {left:.8g} to {right:.8g}, y {bottom:.8g} to {top:.8g} in {crs.name if crs else 'no CRS'}"
 
     raster = extent(shapely.MultiPoint(scene.ground.outline()).bounds, scene.ground.crs)
     return LabelError(

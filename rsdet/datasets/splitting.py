@@ -4,7 +4,7 @@ import os
 from collections import Counter, deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +20,7 @@ from rsdet.errors import LabelError, OutputError, SettingsError
 from rsdet.files import PathLike, as_list, file_name_part, staged, writing
 from rsdet.imagery.cutting import Cutter, is_plain_picture, write_png
 from rsdet.imagery.sources import limit_block_cache, open_raster
-from rsdet.imagery.tiles import Tile, default_overlap
+from rsdet.imagery.tiles import Tile
 
 PRESETS = {"single": Windowing(1024, 200), "multi": Windowing(1024, 500, (0.5, 1, 1.5))}
 COUNTS = (
@@ -116,7 +116,9 @@ def _load(paths: list[PathLike], source: LabelSource) -> list[Dataset]:
     if len(paths) > 1:
         raise SettingsError("Several datasets cannot share one output; split one at a time.")
     names = list(splits_of(Path(paths[0])))
-    return [dataset for name in names or [None] for dataset in source.load(paths, [name] if name else [])]
+    if {"train", "val"} <= set(names):
+        names = [name for name in names if name != "trainval"]  # the same scenes again
+    return [dataset for name in names for dataset in source.load(paths, [name])] or source.load(paths, ())
 
 
 @dataclass(frozen=True)

@@ -39,15 +39,14 @@ class Predictor:
         self.classes, self.gsd_range_m = model.info.classes, model.info.gsd_range_m
         self.device = choose_device(device)
         self.precision = choose_precision(precision, self.device)
-        self._trained = model.detector
         self.detector = tune(model.detector, self.device, PRECISIONS[self.precision])
         reuse_freed_memory()
 
     @cached_property
     def fingerprint(self) -> str:
         digest = hashlib.sha256(f"{self.info.to_json()} {self.precision} {self.fit_px}".encode())
-        for tensor in self._trained.state_dict().values():
-            digest.update(tensor.contiguous().numpy())
+        for tensor in self.detector.state_dict().values():
+            digest.update(tensor.flatten().cpu().view(torch.uint8).numpy())
         return digest.hexdigest()
 
     def __call__(self, pixels: NDArray[np.uint8], min_score: float) -> Detections:

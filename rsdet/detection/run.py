@@ -113,7 +113,7 @@ def _plan(
     area: Area | None,
 ) -> dict[str, int]:
     """Each scene's number of tiles. Opening them all first finds a bad one before the work, not after."""
-    plans, placed, unplaced = {}, [], []
+    plans, placed, unplaced = {}, list[Scene](), list[Scene]()
     for name, source in sources.items():
         with Scene(source, bands=bands, crs=crs) as scene:
             inside = area.on(scene) if area else None
@@ -124,7 +124,7 @@ def _plan(
         raise missed_raster(area.source, area.layer, scene)
     if placed and unplaced:
         raise RasterError(
-            f"{placed[0].name} is on the map and {unplaced[0].name} is not, so they cannot share a layer; run them apart."
+            f"{placed[0].name} is on the map and {unplaced[0].name} is not, so they share no layer; run them apart."
         )
     if len(plans) < len(sources):
         log.info("Outside --aoi, and not read: %s.", ", ".join(name for name in sources if name not in plans))

@@ -29,7 +29,7 @@ def confusion_matrix(scores: Scores) -> NDArray[np.intp]:
     row[misnamed] = truth.label[target[misnamed]]
     matrix = np.zeros((background + 1, background + 1), np.intp)
     np.add.at(matrix, (row, found.label), 1)
-    np.add.at(matrix, (truth.label[np.setdiff1d(missed, target[misnamed])], background), 1)
+    np.add.at(matrix[:, background], truth.label[np.setdiff1d(missed, target[misnamed])], 1)
     return matrix
 
 

@@ -27,7 +27,7 @@ class Curve:
     recall: NDArray[np.float64]
 
     @classmethod
-    def of(cls, outcome: NDArray[np.int_], objects: int) -> "Curve":
+    def of(cls, outcome: NDArray[np.int8], objects: int) -> "Curve":
         hits = np.cumsum(outcome[outcome != IGNORED] == HIT)
         return cls(hits / np.arange(1, len(hits) + 1), hits / objects)
 
@@ -104,7 +104,7 @@ class Scores:
     def _passes(self, threshold: float) -> NDArray[np.bool_]:
         return self.iou > threshold if self.strictly_above else self.iou >= threshold
 
-    def _outcomes(self, threshold: float) -> NDArray[np.int_]:
+    def _outcomes(self, threshold: float) -> NDArray[np.int8]:
         """An object goes to its best-scoring detection; further ones are false alarms."""
         passing = np.flatnonzero(self._passes(threshold))
         outcome = np.full(len(self.iou), FALSE_ALARM, np.int8)

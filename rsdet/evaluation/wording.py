@@ -35,8 +35,9 @@ def protocol_sentences(summary: dict[str, Any]) -> list[str]:
     protocol = summary["protocol"]
     split = f", {protocol['split']} split" if protocol["split"] else ""
     sentences = [
-        f"Protocol: {protocol['dataset']}{split}; {protocol['scenes']:,} {protocol['unit']}; {protocol['ground_truth']}; "
-        f"polygon IoU {protocol['match']}; difficult objects {protocol['difficult']}; {protocol['metric'].upper()} AP.",
+        f"Protocol: {protocol['dataset']}{split}; {protocol['scenes']:,} {protocol['unit']}; "
+        f"{protocol['ground_truth']}; polygon IoU {protocol['match']}; difficult objects {protocol['difficult']}; "
+        f"{protocol['metric'].upper()} AP.",
         f"Detections: {protocol['detections']}.",
     ]
     if summary["trained_on"]:

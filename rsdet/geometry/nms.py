@@ -1,4 +1,4 @@
-"""Greedy non-maximum suppression of rotated boxes."""
+"""Greedy non-maximum suppression."""
 
 from collections.abc import Callable
 
@@ -6,17 +6,23 @@ import torch
 from torch import Tensor
 
 from rsdet.geometry.boxes import hulls
-from rsdet.geometry.overlap import paired_iou, touching_pairs
+from rsdet.geometry.overlap import paired_hull_iou, paired_iou, touching_pairs
 
 
 def rotated_nms(boxes: Tensor, scores: Tensor, iou_threshold: float, groups: Tensor | None = None) -> Tensor:
     """Indices of the boxes kept, best first. Only boxes of one group suppress each other."""
-    outlines = hulls(boxes)
-    first, second = touching_pairs(outlines, outlines)
-    if groups is not None:
-        rivals = groups[first] == groups[second]
-        first, second = first[rivals], second[rivals]
+    first, second = _rivals(hulls(boxes), groups)
     return suppress(scores, first, second, lambda a, b: paired_iou(boxes[a], boxes[b]) > iou_threshold)
+
+
+def hull_nms(outlines: Tensor, scores: Tensor, iou_threshold: float, groups: Tensor | None = None) -> Tensor:
+    """`rotated_nms` for upright boxes. Unlike torchvision's, its time does not grow with all pairs."""
+    # Boxes that overlap this much have centres so close that these small cores touch too.
+    centre, size = (outlines[:, :2] + outlines[:, 2:]) / 2, outlines[:, 2:] - outlines[:, :2]
+    core = size / 2 * (1.001 - iou_threshold) / (1 + iou_threshold)
+    first, second = _rivals(torch.cat([centre - core, centre + core], 1), groups)
+    clash = paired_hull_iou(outlines[first], outlines[second]) > iou_threshold
+    return suppress(scores, first[clash], second[clash])
 
 
 def suppress(
@@ -40,3 +46,9 @@ def suppress(
         still_open = ~(settled | dropped[better] | dropped[worse])
         better, worse = better[still_open], worse[still_open]
     return order[~dropped[order]]
+
+
+def _rivals(outlines: Tensor, groups: Tensor | None) -> tuple[Tensor, Tensor]:
+    first, second = touching_pairs(outlines, outlines)
+    rivals = first != second if groups is None else (first != second) & (groups[first] == groups[second])
+    return first[rivals], second[rivals]

@@ -76,11 +76,15 @@ def sparse_iou(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def sparse_hull_iou(hulls_a: Tensor, hulls_b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """`sparse_iou` for upright boxes."""
     first, second = touching_pairs(hulls_a, hulls_b)
-    a, b = hulls_a[first].T, hulls_b[second].T
-    sides = torch.minimum(a[2:], b[2:]) - torch.maximum(a[:2], b[:2])
+    return first, second, paired_hull_iou(hulls_a[first], hulls_b[second])
+
+
+def paired_hull_iou(hulls_a: Tensor, hulls_b: Tensor) -> Tensor:
+    a, b = hulls_a.T.contiguous(), hulls_b.T.contiguous()
+    sides = (torch.minimum(a[2:], b[2:]) - torch.maximum(a[:2], b[:2])).clamp(min=0)
     shared = sides[0] * sides[1]
     union = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared
-    return first, second, shared / union.clamp(min=1e-6)
+    return shared / union.clamp(min=1e-6)
 
 
 def _area(boxes: Tensor) -> Tensor:

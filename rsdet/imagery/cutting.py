@@ -112,7 +112,7 @@ class Cutter:
 
 def write_png(rgb: NDArray[np.uint8], size: int, path: Path) -> None:
     """(H, W, 3) or (H, W, 1), padded to a square. ISA-L deflates several times faster than libpng's zlib."""
-    height, width, channels = rgb.shape
+    height, width, _ = rgb.shape
     if rgb.shape != (size, size, 3):
         padded = np.tile(_PNG_PADDING, (size, size, 1))
         padded[:height, :width] = rgb

@@ -49,7 +49,7 @@ def rasters_in(folder: Path, pattern: str = "*") -> list[Path]:
 def find_rasters(sources: Iterable[str | os.PathLike[str]]) -> dict[str, str]:
     """Each raster under a name of its own: its file name, with folders where two would share one."""
     found: dict[str, str] = {}
-    for source in map(os.fspath, sources):
+    for source in (os.fspath(source) for source in sources):
         if is_remote(source):
             found[source] = source
             continue

@@ -1,6 +1,7 @@
 """The named detectors, each a plain composition of parts."""
 
 from rsdet.errors import SettingsError
+from rsdet.models import mobilenet
 from rsdet.models.detector import Detector
 from rsdet.models.fpn import FeaturePyramid
 from rsdet.models.rpn import OrientedRpn
@@ -16,15 +17,13 @@ UNSHARED = "-unshared"  # ends the name of a model with the head layout of the a
 ARCHITECTURES = (SMALL, *STRIPNET_SHAPES, *(name + UNSHARED for name in STRIPNET_SHAPES))
 
 
-def build_detector(architecture: str, classes: int, *, imagenet: bool = False) -> Detector:
-    """An untrained detector. `imagenet` downloads the backbone's start, where timm has one."""
+def build_detector(architecture: str, classes: int) -> Detector:
+    """An untrained detector."""
     if architecture not in ARCHITECTURES:
         raise SettingsError(f"There is no architecture named {architecture!r}; choose from {', '.join(ARCHITECTURES)}.")
     if architecture == SMALL:
-        from rsdet.models import mobilenet  # timm is slow to import, and only this model needs it
-
         return Detector(
-            backbone=mobilenet.MobileNet(imagenet=imagenet),
+            backbone=mobilenet.MobileNet(),
             neck=FeaturePyramid(mobilenet.WIDTHS, 64, norm=True),
             rpn=OrientedRpn(64, anchor_scale=4, min_objectness=0.05),
             head=StripHead(64, 256, classes),

@@ -15,7 +15,7 @@ from rsdet.models.strip_head import StripHead
 from rsdet.models.targets import Targets, Teaching
 
 _ROI_LEVELS = 4
-_ROIS_AT_ONCE = 512  # bounds memory on crowded tiles
+_ROIS_AT_ONCE = 1024  # bounds memory on crowded tiles
 _CONFIDENT = 0.5
 _PROPOSALS_PER_OBJECT = 20  # before NMS, one object can take this much of the budget
 _PROMISING_OBJECTNESS = 0.2

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 STRIDES = (4, 8, 16, 32, 64)
@@ -22,7 +21,9 @@ class FeaturePyramid(nn.Module):
     def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:
         merged = [lateral(x) for lateral, x in zip(self.lateral, maps, strict=True)]
         for fine in reversed(range(len(merged) - 1)):
-            merged[fine] += F.interpolate(merged[fine + 1], size=merged[fine].shape[2:])
+            # Each coarse cell is added to the four under it, without building an enlarged map.
+            quartered = merged[fine].unflatten(3, (-1, 2)).unflatten(2, (-1, 2))
+            quartered += merged[fine + 1][:, :, :, None, :, None]
         levels = [output(x) for output, x in zip(self.output, merged, strict=True)]
         return [*levels, levels[-1][:, :, ::2, ::2]]
 

@@ -1,22 +1,70 @@
-"""The small backbone of `strip-rcnn-n`."""
+"""The small backbone of `strip-rcnn-n`: MobileNetV4-Conv-S, less the wide layers before its classifier.
 
-import timm
+It is declared here, under timm's tensor names, because importing timm takes longer than detecting
+a small scene does, and because stored models must not depend on timm's version.
+"""
+
+from collections import OrderedDict
+
 from torch import Tensor, nn
 
 WIDTHS = (32, 64, 96, 128)
-_TIMM_NAME = "mobilenetv4_conv_small.e2400_r224_in1k"
+TIMM_NAME = "mobilenetv4_conv_small.e2400_r224_in1k"
+# Each block of the last two stages: first depthwise kernel, hidden width, second depthwise kernel.
+_BOTTLENECKS = (
+    ((5, 192, 5), (0, 192, 3), (0, 192, 3), (0, 192, 3), (0, 192, 3), (3, 384, 0)),
+    ((3, 576, 3), (5, 512, 5), (0, 512, 5), (0, 384, 5), (0, 512, 3), (0, 512, 3)),
+)
+
+
+def _unit(
+    inputs: int, outputs: int, kernel: int, stride: int = 1, *, groups: int = 1, relu: bool = True, norm: str = "bn"
+) -> nn.Sequential:
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
+    activation = nn.ReLU(inplace=True) if relu else nn.Identity()
+    return nn.Sequential(OrderedDict([("conv", conv), (norm, nn.BatchNorm2d(outputs)), ("act", activation)]))
+
+
+class InvertedBottleneck(nn.Module):
+    """Halves the map where it changes the width; a kernel of 0 leaves that convolution out."""
+
+    def __init__(self, inputs: int, outputs: int, start_kernel: int, hidden: int, mid_kernel: int) -> None:
+        super().__init__()
+        self.residual = inputs == outputs
+        stride = 1 if self.residual else 2
+        self.dw_start = (
+            _unit(inputs, inputs, start_kernel, groups=inputs, relu=False) if start_kernel else nn.Identity()
+        )
+        self.pw_exp = _unit(inputs, hidden, 1)
+        self.dw_mid = _unit(hidden, hidden, mid_kernel, stride, groups=hidden) if mid_kernel else nn.Identity()
+        self.pw_proj = _unit(hidden, outputs, 1, relu=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.pw_proj(self.dw_mid(self.pw_exp(self.dw_start(x))))
+        return y + x if self.residual else y
 
 
 class MobileNet(nn.Module):
-    """MobileNetV4-Conv-S without the wide layers that serve its classifier."""
-
-    def __init__(self, *, imagenet: bool = False) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        source = timm.create_model(_TIMM_NAME, pretrained=imagenet)
-        self.stem = nn.Sequential(source.get_submodule("conv_stem"), source.get_submodule("bn1"))
-        # Edge filters need no retraining, and their maps are the largest: this saves a tenth of a step.
-        self.stem.requires_grad_(False)
-        self.stages = nn.ModuleList(source.get_submodule(f"blocks.{index}") for index in range(len(WIDTHS)))
+        # Edge filters need no retraining, and their maps are the largest, so they stay as they start.
+        self.stem = nn.Sequential(*_unit(3, 32, 3, 2)).requires_grad_(False)
+        self.stages = nn.ModuleList(
+            nn.Sequential(_unit(32, hidden, 3, 2, norm="bn1"), _unit(hidden, width, 1, norm="bn1"))
+            for hidden, width in zip((32, 96), WIDTHS, strict=False)
+        )
+        for inputs, width, (first, *rest) in zip(WIDTHS[1:], WIDTHS[2:], _BOTTLENECKS, strict=False):
+            blocks = [InvertedBottleneck(width, width, *shape) for shape in rest]
+            self.stages.append(nn.Sequential(InvertedBottleneck(inputs, width, *first), *blocks))
+
+    def load_imagenet(self) -> None:
+        """Downloads timm's weights, unless they are in its cache."""
+        import timm
+
+        source = timm.create_model(TIMM_NAME, pretrained=True)
+        names = ["conv_stem", "bn1", *(f"blocks.{index}" for index in range(len(WIDTHS)))]
+        for ours, name in zip([self.stem[0], self.stem[1], *self.stages], names, strict=True):
+            ours.load_state_dict(source.get_submodule(name).state_dict())
 
     def forward(self, images: Tensor) -> list[Tensor]:
         maps = [self.stem(images)]

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torchvision.ops import nms
 
 from rsdet.geometry.boxes import hulls
 from rsdet.geometry.coders import MidpointCoder
+from rsdet.geometry.nms import hull_nms
 from rsdet.geometry.overlap import sparse_hull_iou
 from rsdet.models.fpn import STRIDES
 from rsdet.models.roi_align import as_rows
@@ -88,10 +88,8 @@ class OrientedRpn(nn.Module):
         counts = [len(level[0]) for level in candidates]
         anchors, deltas, logits = (torch.cat(column) for column in zip(*candidates, strict=True))
         boxes = self.coder.decode(anchors, deltas.float())
-        outlines = hulls(boxes)
-        by_level = torch.arange(len(boxes), device=boxes.device).split(counts)
-        kept = torch.cat([level[nms(outlines[level], logits[level], _NMS_IOU)] for level in by_level])
-        kept = kept[logits[kept].argsort(descending=True, stable=True)]
+        level = torch.repeat_interleave(torch.tensor(counts, device=boxes.device))
+        kept = hull_nms(hulls(boxes), logits, _NMS_IOU, level)
         missed = torch.cat([*left_out, logits[kept[budget:]], logits.new_tensor([-math.inf])]).max().sigmoid()
         return Proposals(boxes[kept[:budget]], logits[kept[:budget]].sigmoid(), float(missed))
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torchvision.ops import stochastic_depth
 
 _STRIP_TAPS = 19
 _MLP_RATIOS = (8, 8, 4, 4)
@@ -55,7 +54,8 @@ class StripBlock(nn.Module):
         return x + self._branch(self.dropout(self.mlp_out(hidden)), self.mlp_scale)
 
     def _branch(self, x: Tensor, scale: Tensor) -> Tensor:
-        return stochastic_depth(x * scale[:, None, None], self.drop_path, "row", self.training)
+        """Scales a branch, and in training drops it for some of the images."""
+        return x * (scale[:, None, None] * F.dropout(x.new_ones(len(x), 1, 1, 1), self.drop_path, self.training))
 
 
 class StripStage(nn.Module):

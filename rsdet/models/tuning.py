@@ -8,7 +8,12 @@ from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
 from rsdet.models.detector import Detector
+from rsdet.models.roi_align import BINS
 from rsdet.models.stripnet import StripBlock
+from rsdet.models.winograd import WinogradConv
+
+_BAND_VALUES = 1 << 21  # of an MLP's hidden map, which then stays in a CPU's cache
+_NARROWEST_WINOGRAD = 128
 
 
 @torch.no_grad()
@@ -16,6 +21,9 @@ def tune(detector: Detector, device: torch.device, dtype: torch.dtype) -> Detect
     """A copy with norms and layer scales folded away, channels-last, in `dtype`."""
     tuned = copy.deepcopy(detector).eval().requires_grad_(False)
     _fold(tuned)
+    if device.type == "cpu" and dtype == torch.float32:  # its rounding error needs all 32 bits
+        for part, block in ((tuned.neck, 6), (tuned.rpn, 6), (tuned.head, BINS)):
+            _use_winograd(part, block)
     return tuned.to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
 
 
@@ -34,7 +42,18 @@ class FoldedStripBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.attention_out(self.gate(_gelu_(self.attention_in(x)))).addcmul_(x, self.skip_gain)
-        return self.mlp_out(_gelu_(self.mlp_spatial(self.mlp_in(x)))).add_(x)
+        batch, _, height, width = x.shape
+        hidden_row = batch * width * self.mlp_in.out_channels
+        banded = x.is_cpu and height * hidden_row > 4 * _BAND_VALUES
+        rows = max(_BAND_VALUES // hidden_row, 16) if banded else height
+        out = torch.empty_like(x)
+        for top in range(0, height, rows):
+            # One more row on each side feeds the 3x3 kernel.
+            start, band = max(top - 1, 0), slice(top, top + rows)
+            hidden = self.mlp_spatial(self.mlp_in(x[:, :, start : top + rows + 1]))
+            change = self.mlp_out(_gelu_(hidden[:, :, top - start : top - start + rows]))
+            torch.add(x[:, :, band], change, out=out[:, :, band])
+        return out
 
 
 def _gelu_(x: Tensor) -> Tensor:
@@ -51,7 +70,14 @@ def _fold(module: nn.Module) -> None:
     for (conv_name, conv), (norm_name, norm) in itertools.pairwise(list(module.named_children())):
         if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
             setattr(module, conv_name, fuse_conv_bn_eval(conv, norm))
-            setattr(module, norm_name, getattr(norm, "act", nn.Identity()))  # timm's norms hold their activation
+            setattr(module, norm_name, nn.Identity())
+
+
+def _use_winograd(part: nn.Module, block: int) -> None:
+    for name, conv in list(part.named_modules()):
+        dense_3x3 = isinstance(conv, nn.Conv2d) and conv.kernel_size == (3, 3) and conv.groups == 1
+        if dense_3x3 and conv.in_channels >= _NARROWEST_WINOGRAD:
+            part.set_submodule(name, WinogradConv(conv, block))
 
 
 def _as_affine(norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:

@@ -112,7 +112,8 @@ def train(
         info = replace(
             info,
             classes=tuple(names.names),
-            terms="; ".join(filter(None, [terms, start.info and f"starting weights: {info.terms}"])) or info.terms,
+            terms="; ".join(filter(None, [terms, f"starting weights: {info.terms}" if start.info else None]))
+            or info.terms,
             gsd_range_m=gsd_range or _gsd_range(library.gsds_m),
             training_scenes=tuple(dict.fromkeys(info.training_scenes + records)),
         )

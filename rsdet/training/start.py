@@ -11,6 +11,7 @@ from rsdet.errors import SettingsError, TrainingError
 from rsdet.files import PathLike
 from rsdet.models.architectures import SMALL, UNSHARED, build_detector
 from rsdet.models.detector import Detector
+from rsdet.models.mobilenet import MobileNet
 
 log = logging.getLogger(__name__)
 
@@ -35,19 +36,11 @@ class Start:
             raise SettingsError(f"{self._path} is for {own}, not {architecture}; leave --model out.")
 
     def build(self, classes: list[str]) -> Detector:
-        if self._path is None:
-            if self._imagenet and self.architecture != SMALL:
-                log.warning(
-                    "%s starts at random; --from with StripNet's ImageNet file learns much faster.", self.architecture
-                )
-            try:
-                return build_detector(self.architecture, len(classes), imagenet=self._imagenet)
-            except (OSError, RuntimeError) as error:
-                raise TrainingError(
-                    "The ImageNet weights could not be downloaded from huggingface.co; check the connection, "
-                    "or leave --model out to start from the bundled model."
-                ) from error
         detector = build_detector(self.architecture, len(classes))
+        if self._path is None:
+            if self._imagenet:
+                _load_imagenet(detector)
+            return detector
         if self.info is None:
             fill(
                 detector.backbone, {name.removeprefix("backbone."): t for name, t in self._tensors.items()}, self._path
@@ -64,3 +57,16 @@ class Start:
                 tensors[name] = fresh
         fill(detector, tensors, self._path)
         return detector
+
+
+def _load_imagenet(detector: Detector) -> None:
+    if not isinstance(detector.backbone, MobileNet):
+        log.warning("The backbone starts at random; --from with StripNet's ImageNet file learns much faster.")
+        return
+    try:
+        detector.backbone.load_imagenet()
+    except (OSError, RuntimeError) as error:
+        raise TrainingError(
+            "The ImageNet weights could not be downloaded from huggingface.co; check the connection, "
+            "or leave --model out to start from the bundled model."
+        ) from error
