@@ -15,6 +15,7 @@ from rsdet.classes import DOTA_CLASSES
 from rsdet.detection.predictor import Predictor
 from rsdet.models.inputs import network_input
 from rsdet.models.roi_align import pyramid_level
+from rsdet.models.rpn_loss import assign_anchors
 from rsdet.models.targets import Sampler, Targets, Teaching
 
 SIZE = (256, 320)
@@ -125,7 +126,7 @@ def test_losses_and_gradients(batch, load, shared, image, inputs):
 def test_anchor_assignment(load, shared, image, inputs):
     detector, theirs = load("strip-rcnn-s").detector, np.load(shared / "reference/strip-rcnn-s/train.npz")
     anchors = torch.cat([level.anchors for level in detector.rpn(detector.features(image))])
-    assigned = detector.rpn.assign(anchors, SIZE, all_labelled(inputs["gt_boxes"], inputs["gt_labels"]), EVERYTHING)
+    assigned, _ = assign_anchors(anchors, SIZE, all_labelled(inputs["gt_boxes"], inputs["gt_labels"]), EVERYTHING)
     assert (assigned.clamp(max=0) + 1).tolist() == theirs["rpn_labels"].tolist()
     wanted = detector.rpn.coder.encode(anchors[assigned >= 0], inputs["gt_boxes"][assigned[assigned >= 0]])
     assert_dense(wanted, theirs["rpn_pos_targets"])

@@ -4,8 +4,12 @@ import random
 from collections.abc import Sequence
 
 import numpy as np
+import shapely
 
 from rsdet.datasets.labelled import LabelledScene, source_scene
+from rsdet.errors import SettingsError
+from rsdet.imagery.ground import Earth
+from rsdet.imagery.scene import Scene
 from rsdet.imagery.tiles import Tile
 
 _ENOUGH_SCENES = 5
@@ -14,8 +18,13 @@ _ENOUGH_SCENES = 5
 def validation_scenes(scenes: Sequence[LabelledScene], share: float, seed: int) -> set[str] | None:
     """Names of whole scenes to hold out; None if there are too few, and each must be cut in two."""
     groups = _groups(scenes)
-    if len(groups) == len(scenes) < _ENOUGH_SCENES or len(groups) == 1:
+    if len(groups) == len(scenes) < _ENOUGH_SCENES:
         return None
+    if len(groups) == 1:
+        raise SettingsError(
+            f"{scenes[0].name} and the other scenes all overlap, so --val would put ground on both sides; "
+            "join them into one mosaic with gdalbuildvrt, and split that."
+        )
     random.Random(seed).shuffle(groups)
     held_out: set[str] = set()
     for group in groups[:-1]:
@@ -35,14 +44,24 @@ def cut_in_two(scene: LabelledScene, width: int, height: int, share: float) -> d
 
 
 def _groups(scenes: Sequence[LabelledScene]) -> list[set[str]]:
-    """Scenes that must stay together: tiles of one scene, and rasters under one feature of a layer."""
-    group_of: dict[str, set[str]] = {}
-    first_with: dict[str, str] = {}
-    for scene in scenes:
-        group_of[scene.name] = {scene.name}
-        for other in {first_with.setdefault(tie, scene.name) for tie in (source_scene(scene.name), *scene.places)}:
-            if group_of[other] is not group_of[scene.name]:
-                joining = group_of[scene.name]
-                group_of[other] |= joining
-                group_of |= dict.fromkeys(joining, group_of[other])
-    return sorted({id(group): group for group in group_of.values()}.values(), key=min)
+    """Scenes that must stay together: tiles of one scene, and rasters that share ground."""
+    footprints = np.array([_footprint(scene) for scene in scenes])
+    ties = shapely.STRtree(footprints).query(footprints, "intersects").T.tolist()
+    first_tile: dict[str, int] = {}
+    ties += [(first_tile.setdefault(source_scene(scene.name), index), index) for index, scene in enumerate(scenes)]
+    group_of = [{index} for index in range(len(scenes))]
+    for first, second in ties:
+        smaller, larger = sorted((group_of[first], group_of[second]), key=len)
+        if smaller is not larger:
+            larger |= smaller
+            for index in smaller:
+                group_of[index] = larger
+    return [{scenes[index].name for index in group} for group in {id(group): group for group in group_of}.values()]
+
+
+def _footprint(labelled: LabelledScene) -> shapely.Geometry | None:
+    """In degrees, and a little inside the raster, so that neighbours which only meet do not count."""
+    with Scene(str(labelled.image)) as scene:
+        if scene.ground.crs is None:
+            return None
+        return shapely.MultiPoint(Earth(scene.ground.crs).degrees(scene.ground.outline(inset_px=0.5))).convex_hull

@@ -31,6 +31,8 @@ def read_layer(source: PathLike) -> geopandas.GeoDataFrame:
     try:
         if path.suffix.lower() in (".parquet", ".geoparquet"):
             return geopandas.read_parquet(path)
+        if ";" in path.name or "!" in str(path):
+            raise LabelError(f"{path} has a ; or ! in its path, where the reader would cut it; rename it.")
         layers = [name for name, geometry in pyogrio.list_layers(path) if geometry]
         if not layer and len(layers) > 1:
             raise LabelError(f'{path} has the layers {", ".join(layers)}; choose one as "{path}{_SAME_LAYER}NAME".')
@@ -166,7 +168,7 @@ def _class_names(layer: geopandas.GeoDataFrame, class_field: str | None, source:
         raise LabelError(
             f"{source} has the fields {', '.join(others) or '(none)'}; name its class field with --class-field."
         )
-    if values is None or (not class_field and not _text(values).any()):  # one kind of object, named by its file
+    if values is None or (not class_field and (_text(values) == "").all()):  # one kind of object, named by its file
         return np.full(len(layer), Path(str(source).rpartition(_SAME_LAYER)[2]).stem, object)
     return np.asarray(_text(values).to_numpy(object))
 

@@ -1,6 +1,7 @@
 """Recognises a dataset's layout and splits, and reads one split."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +17,8 @@ from rsdet.datasets.text import read_names
 from rsdet.errors import LabelError, SettingsError
 from rsdet.files import PathLike
 from rsdet.imagery.sources import RASTER_ENDINGS, find_rasters
+
+_PARTS = re.compile(r"images|labeltxt.*|annfiles|labels|labelxml|annotations", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -52,8 +55,9 @@ class LabelSource:
             raise LabelError(f"{root} is a raster; give its labels with --labels, or name a dataset's folder.")
         if root.is_file() and root.suffix.lower() != ".json":
             root = root.parent  # a YAML file stands for its folder
-        if root.name.lower() in ("images", "labeltxt", "annfiles", "labels") and not splits_of(root):
+        if _PARTS.fullmatch(root.name) and not splits_of(root):
             root = root.parent
+        root = unwrapped(root)
         available = splits_of(root)
         own_name = split_name(root.resolve().name)
         split = next((name for name in map(split_name, wanted) if name in available), None)
@@ -83,6 +87,14 @@ class LabelSource:
         if lists and not (declared := read_names(lists[0])):
             raise LabelError(f"{lists[0]} is empty; list the classes that the folder labels, or delete it.")
         return _dataset(folder, layout, split, scenes, skipped, declared)
+
+
+def unwrapped(root: Path) -> Path:
+    """Steps into the one folder that unpacking an archive leaves."""
+    inner = [path for path in root.iterdir() if not path.name.startswith((".", "__MACOSX"))] if root.is_dir() else []
+    if len(inner) == 1 and inner[0].is_dir() and not splits_of(root) and not _PARTS.fullmatch(inner[0].name):
+        return unwrapped(inner[0])
+    return root
 
 
 def splits_of(root: Path) -> dict[str, Path]:

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from rsdet.datasets import dota
 from rsdet.datasets.division import cut_in_two, validation_scenes
 from rsdet.datasets.labelled import Dataset, LabelledScene, objects_on_image
-from rsdet.datasets.loading import LabelSource, splits_of
+from rsdet.datasets.loading import LabelSource, splits_of, unwrapped
 from rsdet.datasets.windows import ObjectIndex, SplitWindow, Windowing
 from rsdet.errors import LabelError, OutputError, SettingsError
 from rsdet.files import PathLike, as_list, file_name_part, staged, writing
@@ -115,7 +115,7 @@ def _load(paths: list[PathLike], source: LabelSource) -> list[Dataset]:
         return [Dataset(Path(paths[0]), "dota", None, scenes, [], has_labels=False)]
     if len(paths) > 1:
         raise SettingsError("Several datasets cannot share one output; split one at a time.")
-    names = list(splits_of(Path(paths[0])))
+    names = list(splits_of(unwrapped(Path(paths[0]))))
     if {"train", "val"} <= set(names):
         names = [name for name in names if name != "trainval"]  # the same scenes again
     return [dataset for name in names for dataset in source.load(paths, [name])] or source.load(paths, ())
@@ -154,7 +154,9 @@ class _Job:
                 if cut is None or (not len(objects) and cutter.is_blank(cut)):
                     counts["windows_skipped"] += 1
                     continue
-                name = f"{file_name_part(scene.name)}__{size}__{part.x}___{part.y}"
+                # The held-out part of a scene has a name of its own, or `eval` would take it for training data.
+                held_out_part = "-val" if self.val and self.held_out is None and folder.name == "val" else ""
+                name = f"{file_name_part(scene.name)}{held_out_part}__{size}__{part.x}___{part.y}"
                 if as_png or self.format == "png":
                     write = self.writers.submit(
                         write_png, cut.values.transpose(1, 2, 0), size, folder / "images" / f"{name}.png"

@@ -7,7 +7,7 @@ from pathlib import Path
 from rsdet.datasets.labelled import Skipped
 from rsdet.errors import LabelError
 
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|-?inf", re.IGNORECASE | re.ASCII)
+_NUMBER = re.compile(r"[-+]?(\d+(\.\d*|,\d+)?|\.\d+)(e[-+]?\d+)?|nan|-?inf", re.IGNORECASE | re.ASCII)
 _NUMBERS_IN_A_RECORD = 4
 
 

@@ -8,10 +8,11 @@ still seen twice is settled by score.
 import numpy as np
 import shapely
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rsdet.datasets.labelled import minimum_rectangles
-from rsdet.geometry.boxes import corners, from_corners, hulls
+from rsdet.geometry.boxes import corners, from_corners, hulls, wrap_angle
 from rsdet.geometry.detections import NMS_IOU, Detections
 from rsdet.geometry.nms import suppress
 from rsdet.geometry.overlap import intersection_area, paired_iou, touching_pairs
@@ -22,6 +23,7 @@ _EDGE_PX, _EDGE_SHARE_OF_LENGTH = 3, 0.04
 _SAME_OBJECT_IOU = 0.4  # of two pieces, within the ground that both their tiles show
 _COMPARABLE_SCORE = 0.2  # a guess far weaker than a piece does not extend or replace it
 _COVERED_SHARE = 0.6
+_ALIGNED_RAD = 0.2
 _TWIN_IOU = 0.7
 
 
@@ -89,19 +91,38 @@ def _join(pieces: Detections, frames: Tensor) -> Detections:
     each = shapely.area(shapely.intersection(shapes[a], tiles[b])) + shapely.area(
         shapely.intersection(shapes[b], tiles[a])
     )
-    linked = torch.from_numpy(shared > _SAME_OBJECT_IOU * (each - shared))
-    group = _connected_groups(len(pieces), first[linked], second[linked])
+    linked = shared > _SAME_OBJECT_IOU * (each - shared)
+    a, b, agreed = a[linked], b[linked], shapes.copy()
+    # A box around a slanting cut overshoots. Where a neighbour sees the same ground, both must agree.
+    for own, other in zip((*a, *b), (*b, *a), strict=True):
+        agreed[own] -= tiles[other] - shapes[other]
 
-    leaders, group, members = group.unique(return_inverse=True, return_counts=True)
+    group = _connected_groups(len(pieces), torch.from_numpy(a), torch.from_numpy(b))
+    leaders, counts = group.unique(return_counts=True)
     joined = pieces[leaders]
-    joined.scores.scatter_reduce_(0, group, pieces.scores, "amax")
-    several = (members > 1).nonzero()[:, 0]
-    if len(several):
-        order = group.argsort()
-        order = order[members[group[order]] > 1]
-        parts = shapely.geometrycollections(shapes[order.numpy()], np.searchsorted(several, group[order]))
-        joined.boxes[several] = from_corners(torch.from_numpy(minimum_rectangles(parts)))
+    for index, members in enumerate(group.argsort().split(counts.tolist())):
+        if len(members) > 1:
+            joined.scores[index] = pieces.scores[members].max()
+            joined.boxes[index] = _enclose(agreed[members.numpy()], pieces.boxes[members])
     return joined
+
+
+def _enclose(shapes: NDArray[np.object_], boxes: Tensor) -> Tensor:
+    """One box around the shapes of pieces. A tip, whose own box lies askew, adds length but not width."""
+
+    def around(parts: NDArray[np.object_]) -> Tensor:
+        whole = shapely.GeometryCollection(list(parts))
+        return (
+            boxes[main] if whole.is_empty else from_corners(torch.from_numpy(minimum_rectangles(np.array([whole]))))[0]
+        )
+
+    main = int(shapely.area(shapes).argmax())
+    aligned = (wrap_angle(2 * (boxes[:, 4] - boxes[main, 4])).abs() < 2 * _ALIGNED_RAD).numpy()
+    body = around(shapes[aligned]).clone()
+    if aligned.all() or body[2] < 1.5 * body[3]:  # a squarish body does not show which way the object runs
+        return around(shapes)
+    body[2] += 2 * boxes[:, 2:4].sum()
+    return around(shapely.intersection(shapes, shapely.Polygon(corners(body).numpy())))
 
 
 def _connected_groups(count: int, first: Tensor, second: Tensor) -> Tensor:

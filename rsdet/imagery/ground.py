@@ -30,12 +30,15 @@ class Earth:
         assert geodetic is not None
         return Transformer.from_crs(self.crs, GeographicCRS(datum=geodetic.datum), always_xy=True)
 
+    def degrees(self, points: Points) -> Points:
+        """Longitude and latitude."""
+        return np.stack(self._to_degrees.transform(points[..., 0], points[..., 1]), -1)
+
     def between(self, start: Points, end: Points) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Azimuth in degrees clockwise from true north, and distance in metres."""
         geod = self.crs.get_geod()
         assert isinstance(geod, Geod)
-        both = np.stack([start, end])
-        longitude, latitude = self._to_degrees.transform(both[..., 0], both[..., 1])
+        longitude, latitude = np.moveaxis(self.degrees(np.stack([start, end])), -1, 0)
         azimuth, _, distance = geod.inv(longitude[0], latitude[0], longitude[1], latitude[1])
         return azimuth, distance
 
@@ -91,9 +94,9 @@ class Ground:
             row, column = transformer.rowcol(points[..., 0].ravel(), points[..., 1].ravel(), op=np.positive)
         return np.stack([column, row], -1).reshape(points.shape)
 
-    def outline(self) -> Points:
+    def outline(self, inset_px: float = 0) -> Points:
         """Points along the raster's edge, on the map."""
-        corners = np.array([[0, 0], [1, 0], [1, 1], [0, 1]]) * self._size
+        corners = np.array([[0, 0], [1, 0], [1, 1], [0, 1]]) * (self._size - 2 * inset_px) + inset_px
         return self.to_map(np.linspace(corners, np.roll(corners, -1, 0), 16, endpoint=False, axis=1).reshape(-1, 2))
 
     @cached_property

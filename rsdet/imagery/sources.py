@@ -24,6 +24,8 @@ _GDAL_DEFAULTS = {
     # Without these, the missing part of a cut-off file is read as blank ground.
     "GDAL_ERROR_ON_LIBJPEG_WARNING": "TRUE",
     "GDAL_PNG_WHOLE_IMAGE_OPTIM": "NO",
+    # Or what a dropped connection delivered would be served again to the next call in this process.
+    "CPL_VSIL_CURL_NON_CACHED": "/vsicurl/",
     "GDAL_HTTP_MAX_RETRY": "2",
     "GDAL_HTTP_RETRY_DELAY": "1",
     "GDAL_HTTP_CONNECTTIMEOUT": "30",

@@ -11,6 +11,7 @@ from rsdet.geometry.overlap import sparse_iou
 from rsdet.models.fpn import STRIDES, FeaturePyramid
 from rsdet.models.roi_align import pool_pyramid
 from rsdet.models.rpn import OrientedRpn
+from rsdet.models.rpn_loss import rpn_losses
 from rsdet.models.strip_head import StripHead
 from rsdet.models.targets import Targets, Teaching
 
@@ -83,7 +84,7 @@ class Detector(nn.Module):
             matched.append(target.boxes[assigned[positive]])
         rois, image_index, answers = (torch.cat(column) for column in zip(*positives, *negatives, strict=True))
         head_losses = self.head.losses(self.pool(maps, rois, image_index), rois, torch.cat(matched), answers)
-        return self.rpn.losses(maps, levels, sizes, targets, teaching) | head_losses
+        return rpn_losses(self.rpn, maps, levels, sizes, targets, teaching) | head_losses
 
     def _refine(
         self, maps: Sequence[Tensor], proposals: Tensor, image: int, size: tuple[int, int], min_score: float

@@ -12,18 +12,12 @@ from torch import Tensor, nn
 from rsdet.geometry.boxes import hulls
 from rsdet.geometry.coders import MidpointCoder
 from rsdet.geometry.nms import hull_nms
-from rsdet.geometry.overlap import sparse_hull_iou
 from rsdet.models.fpn import STRIDES
 from rsdet.models.roi_align import as_rows
-from rsdet.models.targets import IGNORED, NEGATIVE, Targets, Teaching
 
 _ASPECTS = (0.5, 1.0, 2.0)
 _DELTAS = 6
 _NMS_IOU = 0.8
-# Where only some classes are labelled, an anchor this promising may be an unlabelled object, and
-# is not taught as background. The quantile leaves an untrained network some negatives.
-_MAYBE_OBJECT_LOGIT = -1.0
-_MAYBE_OBJECT_QUANTILE = 0.8
 
 
 class LevelOutput(NamedTuple):
@@ -62,10 +56,12 @@ class OrientedRpn(nn.Module):
         self.coder = MidpointCoder()
         for name, parameter in self.named_parameters():
             nn.init.normal_(parameter, std=0.01 if name.endswith("weight") else 0)
+        if min_objectness:  # such a network is to rate most anchors near 0, and starts that way
+            nn.init.constant_(self.objectness.bias, -4)
 
     @torch.no_grad()
     def forward(self, maps: Sequence[Tensor]) -> list[LevelOutput]:
-        """Every anchor's outputs, without gradient: `losses` recomputes the few that it samples."""
+        """Every anchor's outputs, without gradient: the loss recomputes the few that it reads."""
         levels = []
         for feature_map, stride in zip(maps, STRIDES, strict=True):
             batch, _, height, width = feature_map.shape
@@ -93,50 +89,10 @@ class OrientedRpn(nn.Module):
         missed = torch.cat([*left_out, logits[kept[budget:]], logits.new_tensor([-math.inf])]).max().sigmoid()
         return Proposals(boxes[kept[:budget]], logits[kept[:budget]].sigmoid(), float(missed))
 
-    def assign(self, anchors: Tensor, size: tuple[int, int], targets: Targets, teaching: Teaching) -> Tensor:
-        """Each anchor's object, as `Sampler.assign` gives it."""
-        usable = torch.ones_like(anchors[:, 0], dtype=torch.bool)
-        if teaching.anchors_inside_only:
-            usable = (anchors[:, :2] >= 0).all(1) & (anchors[:, 2] < size[1]) & (anchors[:, 3] < size[0])
-            anchors = anchors[usable]
-        overlaps, unsure = (sparse_hull_iou(hulls(boxes), anchors) for boxes in (targets.boxes, targets.unsure))
-        assigned = torch.full_like(usable, IGNORED, dtype=torch.long)
-        return assigned.masked_scatter_(usable, teaching.anchors.assign(len(anchors), overlaps, unsure))
-
-    def losses(
-        self,
-        maps: Sequence[Tensor],
-        levels: Sequence[LevelOutput],
-        sizes: Sequence[tuple[int, int]],
-        targets: Sequence[Targets],
-        teaching: Teaching,
-    ) -> dict[str, Tensor]:
-        anchors = torch.cat([level.anchors for level in levels])
-        all_logits = torch.cat([level.logits for level in levels], 1)
-        samples, wanted, divisor = [], [], 0
-        for image, (size, target) in enumerate(zip(sizes, targets, strict=True)):
-            assigned = self.assign(anchors, size, target, teaching)
-            exhaustive = bool(target.labelled.all())
-            if not exhaustive:
-                promising = all_logits[image].quantile(_MAYBE_OBJECT_QUANTILE).clamp(min=_MAYBE_OBJECT_LOGIT)
-                assigned[(assigned == NEGATIVE) & (all_logits[image] > promising)] = IGNORED
-            positives, negatives = teaching.anchors.draw(assigned, all_logits[image] if exhaustive else None)
-            drawn = torch.cat([positives, negatives])
-            samples.append(torch.stack([torch.full_like(drawn, image), drawn, assigned[drawn]]))
-            wanted.append(self.coder.encode(anchors[positives], target.boxes[assigned[positives]]))
-            divisor += max(len(positives), 1) + max(len(negatives), 1)
-        images, drawn, assigned = torch.cat(samples, 1)
-        logits, deltas = self._outputs_at(maps, images, drawn)
-        positive = assigned >= 0
-        return {
-            "rpn_class": F.binary_cross_entropy_with_logits(logits, positive.float(), reduction="sum") / divisor,
-            "rpn_box": F.smooth_l1_loss(deltas[positive], torch.cat(wanted), beta=1 / 9, reduction="sum") / divisor,
-        }
-
-    def _outputs_at(self, maps: Sequence[Tensor], image: Tensor, anchor: Tensor) -> tuple[Tensor, Tensor]:
+    def outputs_at(self, maps: Sequence[Tensor], image: Tensor, anchor: Tensor) -> tuple[Tensor, Tensor]:
         """Logits and deltas of single anchors, from the 3x3 patches under them.
 
-        The loss reads about one anchor in a hundred, so this spares a dense backward pass.
+        The loss reads few of the anchors, so this spares a dense backward pass.
         """
         cell, aspect = anchor // len(_ASPECTS), anchor % len(_ASPECTS)
         taps = torch.arange(-1, 2, device=anchor.device)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 NEGATIVE = -1
 IGNORED = -2
+_UNSURE_IOU = 0.3
 
 SparseIou = tuple[Tensor, Tensor, Tensor]  # object index, candidate index, IoU
 
@@ -33,14 +34,13 @@ class Sampler:
     size: int
     positive_share: float
     rescue_iou: float | None = None  # an object's best candidates are positive from this IoU on
-    hard_share: float = 0  # of the negatives, taken by score and not at random
 
     def assign(self, count: int, overlaps: SparseIou, unsure: SparseIou) -> Tensor:
         """For each of `count` candidates: the index of its object, `NEGATIVE` or `IGNORED`."""
         target, candidate, iou = overlaps
         best = iou.new_zeros(count).scatter_reduce_(0, candidate, iou, "amax")
         assigned = torch.where(best < self.negative_iou, NEGATIVE, IGNORED)
-        assigned[unsure[1][unsure[2] >= self.negative_iou]] = IGNORED
+        assigned[unsure[1][unsure[2] >= _UNSURE_IOU]] = IGNORED
         wins = (iou == best[candidate]) & (iou >= self.positive_iou)
         assigned.scatter_reduce_(0, candidate[wins], target[wins], "amin", include_self=False)
         if self.rescue_iou is not None and len(target):
@@ -50,14 +50,12 @@ class Sampler:
         return assigned
 
     def draw(self, assigned: Tensor, hardness: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Indices of the positives and of the negatives to learn from."""
+        """Indices of the positives and of the negatives to learn from: the hardest, or else any."""
         positives = _at_most((assigned >= 0).nonzero()[:, 0], int(self.size * self.positive_share))
         negatives, wanted = (assigned == NEGATIVE).nonzero()[:, 0], self.size - len(positives)
-        if hardness is None or not self.hard_share or len(negatives) <= wanted:
+        if hardness is None:
             return positives, _at_most(negatives, wanted)
-        hard = torch.zeros_like(negatives, dtype=torch.bool)
-        hard[hardness[negatives].topk(int(wanted * self.hard_share)).indices] = True
-        return positives, torch.cat([negatives[hard], _at_most(negatives[~hard], wanted - int(hard.sum()))])
+        return positives, negatives[hardness[negatives].topk(min(wanted, len(negatives))).indices]
 
 
 @dataclass(frozen=True)
@@ -68,6 +66,9 @@ class Teaching:
     rois: Sampler = Sampler(0.5, 0.5, size=512, positive_share=0.25)
     proposals: int = 2000
     anchors_inside_only: bool = True
+    # Scores an anchor by how well its box fits, against the hardest negatives. The few anchors that
+    # then score highly are the only ones that need a RoI.
+    quality_focal: bool = False
 
 
 def _at_most(indices: Tensor, count: int) -> Tensor:

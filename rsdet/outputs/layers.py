@@ -1,7 +1,10 @@
 """Writes a table of polygons in the format that a file's ending names."""
 
 import io
+import os
+import shutil
 import sqlite3
+import tempfile
 import warnings
 from contextlib import closing
 from pathlib import Path
@@ -30,7 +33,7 @@ _SHAPEFILE_INDEXES = (".qix", ".sbn", ".sbx")
 def check_layer_path(path: Path) -> None:
     if path.suffix.lower() not in _DRIVERS:
         raise OutputError(f"{path} does not end in a known format; use .geojson, .gpkg, .shp, .fgb or .parquet.")
-    if path.with_name(f"{path.name}-wal").exists():
+    if os.path.exists(f"{path}-wal"):
         raise OutputError(f"{path} is open in another program; close it there, or choose another name.")
 
 
@@ -38,20 +41,37 @@ def write_layer(layer: GeoDataFrame, path: Path) -> None:
     check_layer_path(path)
     driver = _DRIVERS[path.suffix.lower()]
     with staged(path, DataSourceError, DataLayerError, sqlite3.Error) as draft, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "'crs' was not provided")
+        warnings.simplefilter("ignore")
         if driver == "Parquet":
             layer.to_parquet(draft)
-            return
-        if driver == "GPKG" and path.exists():  # its other layers are the user's, and stay
-            with closing(sqlite3.connect(path)) as earlier, closing(sqlite3.connect(draft)) as copy:
-                earlier.backup(copy)
-        # GDAL does not notice a full disk under these two drivers.
-        target = io.BytesIO() if driver in ("GeoJSON", "FlatGeobuf") else draft
-        options = _RFC_7946 if driver == "GeoJSON" and layer.crs else {}
-        # Without a stated type, an empty Shapefile would be a layer of lines.
-        pyogrio.write_dataframe(layer, target, path.stem, driver, geometry_type="Polygon", layer_options=options)
-        if isinstance(target, io.BytesIO):
-            draft.write_bytes(target.getbuffer())
+        elif driver in ("GeoJSON", "FlatGeobuf"):  # through memory, as these drivers do not notice a full disk
+            _write(layer, content := io.BytesIO(), path.stem, driver)
+            draft.write_bytes(content.getbuffer())
+        else:
+            _write_files(layer, path, draft, driver)
     if driver == "ESRI Shapefile":
         for ending in (*_SHAPEFILE_INDEXES, *([] if layer.crs else [".prj"])):
             path.with_suffix(ending).unlink(missing_ok=True)  # they describe the layer that was replaced
+
+
+def _write(layer: GeoDataFrame, target: Path | io.BytesIO, name: str, driver: str) -> None:
+    options = _RFC_7946 if driver == "GeoJSON" and layer.crs else {}
+    # Without a stated type, an empty Shapefile would be a layer of lines.
+    pyogrio.write_dataframe(layer, target, name, driver, geometry_type="Polygon", layer_options=options)
+
+
+def _write_files(layer: GeoDataFrame, path: Path, draft: Path, driver: str) -> None:
+    """Under a plain name first, since pyogrio cuts a path at any ; or !."""
+    with tempfile.TemporaryDirectory() as folder:
+        plain, name = Path(folder, f"layer{path.suffix.lower()}"), path.stem if driver == "GPKG" else "layer"
+        if driver == "GPKG" and path.exists():  # its other layers are the user's, and stay
+            with closing(sqlite3.connect(path)) as earlier, closing(sqlite3.connect(plain)) as copy:
+                earlier.backup(copy)
+        _write(layer, plain, name, driver)
+        # GDAL does not report a disk that fills while it closes the file.
+        back = pyogrio.read_dataframe(plain, layer=name)
+        indexed = driver != "GPKG" or pyogrio.read_info(plain, layer=name)["capabilities"]["fast_spatial_filter"]
+        if len(back) != len(layer) or back.geometry.isna().any() or not indexed:
+            raise OSError(f"only part of it reached {tempfile.gettempdir()}")
+        for part in Path(folder).iterdir():
+            shutil.copyfile(part, draft if part == plain else draft.with_suffix(part.suffix))

@@ -34,11 +34,12 @@ _AVERAGE_DECAY = 0.998
 _GRADIENT_LIMIT = 10
 _BAD_STEPS_IN_A_ROW = 10
 # The paper's rules suit 1024-pixel tiles and long schedules. On small crops they give few positives.
-_CROP_TEACHING = Teaching(
-    anchors=Sampler(0.55, 0.35, size=128, positive_share=0.5, rescue_iou=0.1, hard_share=0.25),
+CROP_TEACHING = Teaching(
+    anchors=Sampler(0.5, 0.5, size=640, positive_share=0.4, rescue_iou=0.1),
     rois=Sampler(0.5, 0.5, size=64, positive_share=0.4),
     proposals=200,
     anchors_inside_only=False,
+    quality_focal=True,
 )
 
 
@@ -124,7 +125,7 @@ class Trainer:
         sizes = [(batch.pixels.shape[1], batch.pixels.shape[2])] * len(images)
         targets = [target.to(self.device) for target in batch.targets]
         with mixed_precision(self.device):
-            losses = self.detector.losses(images, sizes, targets, _CROP_TEACHING)
+            losses = self.detector.losses(images, sizes, targets, CROP_TEACHING)
         self.detector.zero_grad()
         total = torch.stack(list(losses.values())).sum()
         total.backward()

@@ -1,0 +1,154 @@
+import json
+import math
+
+import geopandas
+import numpy as np
+import pytest
+import shapely
+import torch
+from helpers import EXAMPLES, UTM, BlobDetector, assert_one_sentence, planted, write_dota, write_raster
+
+import rsdet
+from rsdet.checkpoints.model_file import load_model
+from rsdet.classes import ClassList
+from rsdet.datasets.loading import LabelSource
+from rsdet.errors import TrainingError
+from rsdet.geometry.overlap import paired_iou
+from rsdet.models.detector import Detector
+from rsdet.models.targets import Targets
+from rsdet.training import loop
+from rsdet.training.augment import View
+from rsdet.training.crops import CropSampler
+from rsdet.training.scenes import SceneLibrary
+from rsdet.training.settings import TrainingSettings
+
+QUICK = {"crop": 64, "batch": 2}
+
+
+def scattered(seed, name="bright bar"):
+    rng = np.random.default_rng(seed)
+    return [
+        ((x, y, rng.uniform(30, 44), 12, rng.uniform(-2, 2)), name) for x in range(40, 400, 80) for y in (50, 150, 250)
+    ]
+
+
+@pytest.fixture
+def data(tmp_path):
+    write_dota(tmp_path / "data/train", {"a": scattered(0), "b": scattered(1), "empty": []})
+    write_dota(tmp_path / "data/val", {"c": scattered(2)})
+    return tmp_path / "data"
+
+
+def test_a_new_class_is_learnt_and_training_scenes_are_kept_out_of_the_score(cli, data, tmp_path):
+    code, out, _ = cli("train", data, "--out", tmp_path / "run", "--steps", 60, "--crop", 128, "--batch", 2)
+    assert code == 0 and "model.safetensors" in out
+    info = load_model(tmp_path / "run").info
+    assert info.classes == ("bright bar",) and "research" in info.terms
+    assert {"a", "b", "empty"} <= {scene.name for scene in info.training_scenes} and "c" not in {
+        s.name for s in info.training_scenes
+    }
+    assert rsdet.eval(data, model=tmp_path / "run")["map"] > 0.8
+    assert_one_sentence(cli("eval", data, "--split", "train", "--model", tmp_path / "run"), "--include-trained")
+    assert rsdet.eval(data / "train", model=tmp_path / "run", include_trained=True)["trained_on"] == ["a", "b", "empty"]
+
+
+def test_a_resumed_run_equals_an_unbroken_one(data, tmp_path, monkeypatch):
+    unbroken = rsdet.train(data, tmp_path / "unbroken", steps=6, **QUICK)
+    learn = loop.Trainer._learn
+
+    def learn_until_stopped(trainer, batch):
+        if trainer.step == 3:
+            raise KeyboardInterrupt
+        return learn(trainer, batch)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(loop, "SAVE_EVERY_S", 0)
+        patch.setattr(loop.Trainer, "_learn", learn_until_stopped)
+        rsdet.train(data, tmp_path / "broken", steps=6, **QUICK)
+    with pytest.raises(TrainingError, match="--resume"):
+        rsdet.train(data, tmp_path / "broken", steps=6, **QUICK)
+    resumed, expected = load_model(rsdet.train(data, tmp_path / "broken", resume=True)), load_model(unbroken)
+    torch.testing.assert_close(resumed.detector.state_dict(), expected.detector.state_dict())
+
+
+def test_a_loss_that_is_not_finite_skips_the_step_and_then_stops_the_run(data, tmp_path, monkeypatch, caplog):
+    losses, calls = Detector.losses, []
+
+    def spoilt(detector, images, *rest):
+        calls.append(1)
+        return losses(detector, images * (math.nan if len(calls) == 2 or len(calls) > 4 else 1), *rest)
+
+    monkeypatch.setattr(Detector, "losses", spoilt)
+    monkeypatch.setattr(loop, "SAVE_EVERY_S", 0)
+    with pytest.raises(TrainingError, match="10 steps in a row"):
+        rsdet.train(data, tmp_path / "run", steps=50, **QUICK)
+    assert "Step 1 was skipped" in caplog.text
+    assert load_model(tmp_path / "run").info.classes == ("bright bar",)
+    assert json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[-1])["step"] == 4
+
+
+def test_training_never_falls_back_on_a_validation_split(cli, tmp_path):
+    write_dota(tmp_path / "data/val", {"c": scattered(2)})
+    assert_one_sentence(cli("train", tmp_path / "data", "--out", tmp_path / "run"), "no train split")
+
+
+@pytest.mark.parametrize("architecture", ["strip-rcnn-n", "strip-rcnn-t"])
+def test_each_architecture_trains_from_scratch_within_a_time(data, tmp_path, architecture):
+    path = rsdet.train(data, tmp_path / "run", model=architecture, start_from="scratch", time="0.5s", **QUICK)
+    assert load_model(path).info.architecture == architecture
+
+
+def test_a_raster_under_a_layer_trains_and_sets_the_range_of_resolution(tmp_path):
+    path = rsdet.train(
+        EXAMPLES / "harbour.tif", tmp_path / "run", labels=EXAMPLES / "harbour.geojson", steps=1, **QUICK
+    )
+    info = load_model(path).info
+    assert info.gsd_range_m[0] < 0.2 < info.gsd_range_m[1] < 0.25 and len(info.classes) == 4
+
+
+def sampler(datasets, names, **settings):
+    library = SceneLibrary(None, None)
+    scenes = [library.add(scene, dataset, ClassList(names)) for dataset in datasets for scene in dataset.scenes]
+    return CropSampler(scenes, torch.zeros(len(names), dtype=torch.bool), TrainingSettings("strip-rcnn-n", **settings))
+
+
+def test_each_folder_labels_only_its_own_classes(tmp_path):
+    ships = write_dota(tmp_path / "ships", {"s": scattered(0, "Ship")})
+    both = write_dota(tmp_path / "both", {"b": scattered(0, "car")})
+    (both / "classes.txt").write_text("car\nship\n")
+    crops = sampler(LabelSource().load([ships, both], ["train"]), ["car", "ship"])
+    assert [scene.targets.labelled.tolist() for scene in crops.scenes] == [[False, True], [True, True]]
+
+
+def test_empty_scenes_reach_the_optimiser(data):
+    crops = sampler(LabelSource().load([data], ["train"]), ["bright bar"], crop=64, background_share=0.6)
+    names = [name for step in range(40) for name in crops.batch(step).names]
+    assert names.count("empty") / len(names) == pytest.approx(0.2, abs=0.07)
+
+
+def test_pixels_outside_the_labelled_area_are_not_shown(tmp_path):
+    scene = write_raster(tmp_path / "a.tif", planted(200, 400, [(100, 100, 40, 12, 0), (300, 100, 40, 12, 0)]), **UTM)
+    for name, corners in (("boats", [(80, 106), (120, 94)]), ("aoi", [(0, 200), (200, 0)])):
+        shape = shapely.box(*UTM["transform"] * corners[0], *UTM["transform"] * corners[1])
+        geopandas.GeoSeries([shape], crs=UTM["crs"]).to_file(tmp_path / f"{name}.gpkg")
+    datasets = LabelSource(labels=tmp_path / "boats.gpkg", aoi=tmp_path / "aoi.gpkg").load([scene], [])
+    pixels = sampler(datasets, ["boats"]).scenes[0].read(0, 0, 400, 200)
+    assert pixels[:, :200].min() == 40 and pixels[:, 200:].max() == 0
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_boxes_follow_their_pixels_through_augmentation(seed):
+    rng, box = np.random.default_rng(seed), (210, 140, 90, 30, 0.5)
+    pixels = np.ascontiguousarray(planted(300, 400, [box]).transpose(1, 2, 0))
+    view = View(np.array([200.0, 150]), rng.uniform(0.5, 1.5), rng.uniform(-3, 3), bool(seed % 2), 256)
+    crop = view.render(lambda x, y, width, height: pixels[y : y + height, x : x + width], 400, 300, (0, 0, 0))
+    labels = Targets(torch.tensor([box]), torch.tensor([0]), torch.tensor([True]), torch.zeros(0, 5))
+    taught, seen = view.targets(labels, torch.tensor([False])).boxes.double(), BlobDetector()(crop, 0).boxes
+    assert paired_iou(taught, seen) > 0.96 and (taught - seen)[0, :2].norm() < 0.15
+
+
+def test_a_cut_object_is_taught_as_its_visible_part():
+    boxes = torch.tensor([[90.0, 50, 60, 10, 0], [115, 20, 40, 10, 0]])
+    labels = Targets(boxes, torch.tensor([0, 0]), torch.tensor([True]), torch.zeros(0, 5))
+    taught = View(np.array([50.0, 50]), 1, 0, False, 100).targets(labels, torch.tensor([False]))
+    assert taught.boxes.tolist() == [pytest.approx([80, 50, 40, 10, 0], abs=1)] and len(taught.unsure) == 1
