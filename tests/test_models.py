@@ -2,26 +2,34 @@ import numpy as np
 import pytest
 import timm
 import torch
+import torchvision
 from torch import nn
 
 from rsdet.checkpoints.model_file import load_model
-from rsdet.geometry.detections import Detections
 from rsdet.models.architectures import build_detector
+from rsdet.models.cascade_head import CascadeHead
+from rsdet.models.deformable import ModulatedDeformableConv
+from rsdet.models.detector import Detector
+from rsdet.models.fpn import FeaturePyramid
+from rsdet.models.hybrid_rpn import HybridAnchorRpn
 from rsdet.models.mobilenet import TIMM_NAME, MobileNet
-from rsdet.models.rpn import Proposals
-from rsdet.models.rpn_loss import assign_anchors
-from rsdet.models.targets import Targets
+from rsdet.models.proposals import assign_anchors
+from rsdet.models.resnet import ResNet
+from rsdet.models.rpn import OrientedRpn
+from rsdet.models.strip_head import StripHead
+from rsdet.models.stripnet import StripNet
+from rsdet.models.targets import Sampler, Targets, Teaching
 from rsdet.models.tuning import tune
 from rsdet.models.winograd import WinogradConv
 from rsdet.training.loop import CROP_TEACHING
 
 
-@pytest.mark.parametrize("block", [6, 7])
+@pytest.mark.parametrize(("block", "dilation"), [(4, 1), (6, 1), (6, 3), (7, 1)])
 @pytest.mark.parametrize("shape", [(1, 1, 1), (2, 5, 9), (1, 130, 257), (300, 7, 7), (0, 7, 7), (1, 4, 1600)])
 @torch.no_grad()
-def test_winograd_equals_the_convolution(block, shape):
+def test_winograd_equals_the_convolution(block, dilation, shape):
     torch.manual_seed(0)
-    conv, x = nn.Conv2d(8, 6, 3, padding=1), torch.randn(shape[0], 8, *shape[1:])
+    conv, x = nn.Conv2d(8, 6, 3, padding=dilation, dilation=dilation), torch.randn(shape[0], 8, *shape[1:])
     torch.testing.assert_close(WinogradConv(conv, block)(x), conv(x), atol=3e-4, rtol=0)
 
 
@@ -47,17 +55,76 @@ def test_tuning_keeps_the_function(dtype, limit):
 
 def test_the_proposal_budget_grows_to_fit_a_crowd(monkeypatch):
     detector = build_detector("strip-rcnn-n", 1).eval()
-    crowd = torch.tensor([[10.0 * x, 10.0 * y, 8, 4, 0] for x in range(60) for y in range(50)])
+    # 4,096 promising anchors, one in each cell of the finest level, and a head that accepts them all.
+    with torch.no_grad():
+        for layer in (
+            detector.rpn.objectness,
+            detector.rpn.deltas,
+            detector.head.class_logits,
+            detector.head.box_deltas,
+        ):
+            layer.weight.zero_()
+        detector.rpn.objectness.bias.copy_(torch.tensor([-9, 3, -9]))
+        detector.rpn.deltas.bias.view(3, 6)[1] = torch.tensor([0, 0, -2, -2, 1, 1])
+        detector.head.class_logits.bias[0] = 5
+    found = detector.predict(torch.zeros(1, 3, 256, 256), [(256, 256)])[0]
+    assert len(found.boxes[:, :2].round().unique(dim=0)) == 64 * 64
 
-    def propose(levels, image, budget, *_):
-        return Proposals(crowd[:budget], torch.ones(3000)[:budget], 0.9 * (budget < 3000))
 
-    def refine(maps, proposals, *_):
-        return Detections(proposals, torch.ones(len(proposals)), torch.zeros(len(proposals), dtype=torch.long))
+@pytest.mark.parametrize("rotate_taps", [False, True])
+def test_o_aware_taps_follow_the_true_angle_only_when_asked(monkeypatch, rotate_taps):
+    rpn, seen = HybridAnchorRpn(8), []
+    maps = [torch.randn(1, 8, 32 >> level, 32 >> level) for level in range(5)]
+    levels = rpn(maps, [(128, 128)])
+    rpn.aware_conv.register_forward_pre_hook(lambda _, given: seen.append(torch.cat(given[2:], 2)))
+    teaching = Teaching(
+        Sampler(0.7, 0.7, 10**6, 0.5, rescue_iou=0.3), anchors_inside_only=False, rotate_taps=rotate_taps
+    )
+    rpn.losses(levels, [(128, 128)], [targets([[64, 64, 40, 12, -0.6]])], teaching)
+    taps = torch.cat(seen)
+    along = taps[:, 5] - taps[:, 3]
+    angles = torch.atan2(along[:, 1], along[:, 0])
+    turned = angles.abs() > 1e-4
+    assert along.norm(dim=1).min() > 1  # every cell's taps are spread, as at inference
+    assert bool(turned.any()) == rotate_taps and turned.sum() < 10
+    assert angles[turned].tolist() == pytest.approx([-0.6] * int(turned.sum()), abs=1e-4)
 
-    monkeypatch.setattr(detector.rpn, "propose", propose)
-    monkeypatch.setattr(detector, "_refine", refine)
-    assert len(detector.predict(torch.zeros(1, 3, 64, 64), [(64, 64)])[0]) == 3000
+
+def test_deformable_gradients_equal_torchvisions():
+    torch.manual_seed(0)
+    conv = ModulatedDeformableConv(8, 2, 4, 2)
+    given = [torch.randn(2, channels, side, side, requires_grad=True) for channels, side in ((8, 9), (36, 5), (18, 5))]
+    theirs = torchvision.ops.deform_conv2d(given[0], given[1], conv.taps.weight, stride=2, padding=1, mask=given[2])
+    gradients = [
+        torch.autograd.grad(out.square().sum(), [*given, conv.taps.weight]) for out in (conv.deform(*given), theirs)
+    ]
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("mixture", ["StripNet under HA-RDet's heads", "the strip head on a ResNet"])
+def test_the_papers_mixtures_learn_and_predict(mixture):
+    widths = (32, 64, 160, 256)
+    if mixture.startswith("StripNet"):
+        backbone, rpn, head = StripNet(widths, (1, 1, 1, 1)), HybridAnchorRpn(32), CascadeHead(32, 64, 2)
+    else:
+        backbone, rpn, head, widths = ResNet("r50"), OrientedRpn(32), StripHead(32, 64, 2), (256, 512, 1024, 2048)
+    detector, images = (
+        Detector(backbone=backbone, neck=FeaturePyramid(widths, 32), rpn=rpn, head=head),
+        torch.randn(2, 3, 96, 96),
+    )
+    sum(
+        detector.losses(images, [(96, 96)] * 2, [targets([[48, 48, 40, 24, 0.3]]), targets([])], Teaching()).values()
+    ).backward()
+    assert all(value.grad.isfinite().all() for value in detector.parameters() if value.requires_grad)
+    assert len(detector.eval().predict(images, [(96, 96)] * 2)[1]) > 0
+
+
+def test_resnets_take_timms_weights(monkeypatch):
+    theirs, ours = timm.create_model("resnet50", zero_init_last=False).eval(), ResNet("r50").train()
+    monkeypatch.setattr(timm, "create_model", lambda *_, **__: theirs)
+    ours.load_imagenet()
+    image = torch.randn(1, 3, 64, 64)
+    torch.testing.assert_close(ours(image)[-1], theirs.forward_features(image))
 
 
 def targets(boxes, labelled=(True, True)):

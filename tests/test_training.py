@@ -92,7 +92,7 @@ def test_training_never_falls_back_on_a_validation_split(cli, tmp_path):
     assert_one_sentence(cli("train", tmp_path / "data", "--out", tmp_path / "run"), "no train split")
 
 
-@pytest.mark.parametrize("architecture", ["strip-rcnn-n", "strip-rcnn-t"])
+@pytest.mark.parametrize("architecture", ["strip-rcnn-n", "strip-rcnn-t", "ha-rdet-r50"])
 def test_each_architecture_trains_from_scratch_within_a_time(data, tmp_path, architecture):
     path = rsdet.train(data, tmp_path / "run", model=architecture, start_from="scratch", time="0.5s", **QUICK)
     assert load_model(path).info.architecture == architecture

@@ -12,8 +12,7 @@ from rsdet.checkpoints import published
 from rsdet.checkpoints.info import FORMAT_VERSION, ModelInfo
 from rsdet.errors import ModelError, SettingsError
 from rsdet.files import PathLike, staged
-from rsdet.models.architectures import ARCHITECTURES, SMALL, build_detector
-from rsdet.models.detector import Detector
+from rsdet.models.architectures import ARCHITECTURES, SMALL, Network, build_detector
 
 BUNDLED = SMALL
 _VERSION_KEY, _INFO_KEY = "rsdet_format_version", "rsdet"
@@ -22,7 +21,7 @@ _VERSION_KEY, _INFO_KEY = "rsdet_format_version", "rsdet"
 @dataclass(frozen=True)
 class Model:
     name: str
-    detector: Detector
+    detector: Network
     info: ModelInfo
 
 
@@ -40,7 +39,7 @@ def model_path(source: PathLike | None) -> Path:
 def load_model(source: PathLike | None = None) -> Model:
     """The bundled model, a model file, a training run's folder, or a detector in the authors' layout."""
     path = model_path(source)
-    info, tensors = read_weights(path)
+    _, info, tensors = read_weights(path)
     if info is None:
         raise ModelError(
             f"{path} holds only a backbone, which finds nothing by itself; use a detector's file, "
@@ -55,8 +54,7 @@ def load_model(source: PathLike | None = None) -> Model:
     return Model(BUNDLED if source in (None, BUNDLED) else str(source), detector.eval(), info)
 
 
-def read_weights(path: Path) -> tuple[ModelInfo | None, dict[str, Tensor]]:
-    """Tensors under our names. A file with only a backbone has no description."""
+def read_weights(path: Path) -> published.Weights:
     if not path.is_file():
         raise ModelError(f"{path} does not exist; check the path of the model file.")
     try:
@@ -71,7 +69,8 @@ def read_weights(path: Path) -> tuple[ModelInfo | None, dict[str, Tensor]]:
             return published.translate(tensors, {}, path)
         if int(metadata[_VERSION_KEY]) > FORMAT_VERSION:
             raise ModelError(f"{path} was written by a newer rsdet (format {metadata[_VERSION_KEY]}); upgrade rsdet.")
-        return ModelInfo.from_json(metadata[_INFO_KEY]), tensors
+        info = ModelInfo.from_json(metadata[_INFO_KEY])
+        return published.Weights(info.architecture, info, tensors)
     except (SafetensorError, OSError, ValueError, KeyError, TypeError, IndexError, AttributeError) as error:
         raise ModelError(f"{path} is damaged or not a model file ({error}); download or copy it again.") from error
 

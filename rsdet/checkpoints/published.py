@@ -1,73 +1,67 @@
-"""The Strip R-CNN authors' files, translated to our names and layout."""
+"""Files in the layouts of the papers' authors and of OpenMMLab, recognised by their tensors."""
 
-import argparse
 import logging
 import pickle
 import re
 import warnings
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rsdet.checkpoints.info import ModelInfo
+from rsdet.checkpoints.key_names import our_name
 from rsdet.classes import DIOR_CLASSES, DOTA_15_CLASSES, DOTA_20_CLASSES, DOTA_CLASSES, FAIR1M_CLASSES
 from rsdet.errors import ModelError
-from rsdet.models.architectures import STRIPNET_SHAPES, UNSHARED
+from rsdet.models.architectures import ARCHITECTURES, STRIPNET_SHAPES, UNSHARED
 from rsdet.models.roi_align import BINS
 
 log = logging.getLogger(__name__)
 
-_TERMS = "none stated; the authors' own weights come from a CC BY-NC 4.0 repository and from academic-use data"
-_RENAMES = [
-    (r"^backbone\.patch_embed(\d)\.proj", r"backbone.stages.<\1>.embed"),
-    (r"^backbone\.patch_embed(\d)\.norm", r"backbone.stages.<\1>.embed_norm"),
-    (r"^backbone\.block(\d)", r"backbone.stages.<\1>.blocks"),
-    (r"^backbone\.norm(\d)", r"backbone.stages.<\1>.norm"),
-    (r"\.norm1\.", ".attention_norm."),
-    (r"\.norm2\.", ".mlp_norm."),
-    (r"layer_scale_1", "attention_scale"),
-    (r"layer_scale_2", "mlp_scale"),
-    (r"attn\.proj_1", "attention_in"),
-    (r"attn\.proj_2", "attention_out"),
-    (r"attn\.spatial_gating_unit", "gate"),
-    (r"mlp\.fc1", "mlp_in"),
-    (r"mlp\.dwconv\.dwconv", "mlp_spatial"),
-    (r"mlp\.fc2", "mlp_out"),
-    (r"^neck\.lateral_convs\.(\d)\.conv", r"neck.lateral.\1.0"),
-    (r"^neck\.fpn_convs\.(\d)\.conv", r"neck.output.\1.0"),
-    (r"^rpn_head\.rpn_conv", "rpn.conv"),
-    (r"^rpn_head\.rpn_cls", "rpn.objectness"),
-    (r"^rpn_head\.rpn_reg", "rpn.deltas"),
-    (r"^roi_head\.bbox_head", "head"),
-    (r"cls_fcs", "class_layers"),
-    (r"reg_theta_fcs", "angle_layers"),
-    (r"_layers\.1", "_layers.2"),
-    (r"fc_cls", "class_logits"),
-    (r"fc_reg_theta", "angle_delta"),
-    (r"fc_reg_xy_wh", "box_deltas"),
-    (r"reg_xy_wh_convs\.0\.conv", "box_conv"),
-    (r"reg_xy_wh_convs\.1", "box_gate"),
-    (r"gate\.conv0", "gate.square"),
-    (r"gate\.(conv_spatial|strip_conv)1", "gate.horizontal"),
-    (r"gate\.(conv_spatial|strip_conv)2", "gate.vertical"),
-    (r"gate\.conv1", "gate.mix"),
-]
-# An ImageNet classifier, and a layer that the released head creates and never uses.
-_UNUSED = re.compile(r"(backbone\.head|roi_head\.bbox_head\.fc_reg)\.(weight|bias)")
-_READS_FLAT_ROI = ("head.class_layers.0.weight", "head.angle_layers.0.weight", "head.box_deltas.weight")
+_TERMS = "none stated; published weights come from academic-use data, and some from CC BY-NC 4.0 repositories"
+# An ImageNet classifier, a second copy of the weights, and constants of the input pipeline.
+_UNUSED = r"backbone\.head\.(weight|bias)|ema_.*|data_preprocessor\..*"
+_UNUSED_BY_STRIP_HEAD = r"|roi_head\.bbox_head\.fc_reg\.(weight|bias)"
+_READS_FLAT_ROI = re.compile(r"head\..*(_layers\.0|box_deltas)\.weight")
+_POINTWISE = re.compile(r"rpn\.(objectness|deltas|free_deltas)\.weight")
+_CLASS_LAYERS = {"head.class_logits.weight": 1, "head.oriented.class_logits.weight": 1, "levels.0.logits.weight": 0}
+# Training logs and settings that are saved beside the weights. Each is read as a dummy, and never built.
+_BOOKKEEPING = (
+    "argparse.Namespace", "builtins.getattr", "mmengine.logging.history_buffer.HistoryBuffer", "numpy.dtype",
+    "numpy.ndarray", "numpy.core.multiarray._reconstruct", "numpy.core.multiarray.scalar",
+    "numpy._core.multiarray._reconstruct", "numpy._core.multiarray.scalar",
+)  # fmt: skip
+_SETTINGS = ("mmcv.utils.config.ConfigDict", "mmengine.config.config.ConfigDict")
 
 
-def our_name(key: str) -> str:
-    for pattern, replacement in _RENAMES:
-        key = re.sub(pattern, replacement, key)
-    return re.sub(r"<(\d)>", lambda stage: str(int(stage[1]) - 1), key)
+class Weights(NamedTuple):
+    architecture: str
+    info: ModelInfo | None  # a file with only a backbone has none
+    tensors: dict[str, Tensor]  # under our names
 
 
-def read(path: Path) -> tuple[ModelInfo | None, dict[str, Tensor]]:
+class _Dummy:
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+
+class _DummyMapping:
+    def __new__(cls, *_: object) -> Any:
+        return OrderedDict()  # the restricted unpickler fills no other kind of mapping
+
+
+def read(path: Path) -> Weights:
+    dummies: list[Callable[..., Any] | tuple[Callable[..., Any], str]] = [(_Dummy, name) for name in _BOOKKEEPING]
+    dummies += [(_DummyMapping, name) for name in _SETTINGS]
     try:
-        with torch.serialization.safe_globals([argparse.Namespace]), warnings.catch_warnings(), path.open("rb") as file:
+        with torch.serialization.safe_globals(dummies), warnings.catch_warnings(), path.open("rb") as file:
             warnings.simplefilter("ignore")
             content = torch.load(file, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
@@ -79,37 +73,60 @@ def read(path: Path) -> tuple[ModelInfo | None, dict[str, Tensor]]:
     return translate(content.get("state_dict", content.get("model", content)), content.get("meta") or {}, path)
 
 
-def translate(state: dict[str, Tensor], meta: dict[str, Any], path: Path) -> tuple[ModelInfo | None, dict[str, Tensor]]:
+def translate(state: dict[str, Tensor], meta: dict[str, Any], path: Path) -> Weights:
     state = {key.removeprefix("module."): tensor for key, tensor in state.items()}
     if "patch_embed1.proj.weight" in state:
         state = {f"backbone.{key}": tensor for key, tensor in state.items()}
-    ignored = [key for key in state if _UNUSED.fullmatch(key)]
-    tensors = {our_name(key): tensor for key, tensor in state.items() if key not in ignored}
-    if not any(".gate.horizontal." in name for name in tensors):
-        raise ModelError(f"{path} is not a Strip R-CNN or StripNet file; use one of those, or an rsdet model file.")
+    architecture = _recognise(state, path)
+    unused = re.compile(_UNUSED + _UNUSED_BY_STRIP_HEAD * architecture.startswith("strip"))
+    ignored = [key for key in state if unused.fullmatch(key)]
+    tensors = {our_name(key, architecture): tensor for key, tensor in state.items() if not unused.fullmatch(key)}
     if ignored:
-        log.info("%s: %d tensors used; ignored %s, which no detector needs.", path, len(tensors), ", ".join(ignored))
+        log.info(
+            "%s: %d tensors used, and %d that no detector needs ignored, such as %s.",
+            path,
+            len(tensors),
+            len(ignored),
+            ignored[0],
+        )
     if all(name.startswith("backbone.") for name in tensors):
-        return None, tensors
+        return Weights(architecture, None, tensors)
 
     for name, tensor in tensors.items():
-        if name in _READS_FLAT_ROI and tensor.shape[-1] % BINS**2 == 0:  # channels first to channels last
+        if _READS_FLAT_ROI.fullmatch(name) and tensor.shape[-1] % BINS**2 == 0:  # channels first to channels last
             tensors[name] = tensor.unflatten(1, (-1, BINS**2)).transpose(1, 2).flatten(1)
-        elif name in ("rpn.objectness.weight", "rpn.deltas.weight"):
+        elif _POINTWISE.fullmatch(name):
             tensors[name] = tensor.flatten(1)
-    if "head.class_logits.weight" not in tensors:
-        raise ModelError(f"{path} lacks the tensor fc_cls.weight; use a complete file of a supported model.")
-    unshared = any(name.startswith("head.angle_layers") for name in tensors)
-    classes = _classes(meta.get("CLASSES"), len(tensors["head.class_logits.weight"]) - 1, path)
-    return ModelInfo(stripnet_architecture(tensors, path) + UNSHARED * unshared, classes, _TERMS), tensors
+    counts = [len(tensors[name]) - background for name, background in _CLASS_LAYERS.items() if name in tensors]
+    if not counts:
+        raise ModelError(f"{path} lacks the tensors of its class layer; use a complete file of a supported model.")
+    stated = meta.get("CLASSES") or (meta.get("dataset_meta") or {}).get("classes")
+    info = ModelInfo(architecture, _classes(stated, counts[0], path), _TERMS)
+    if architecture.startswith("rtmdet"):
+        info = replace(info, bands=info.bands[::-1], mean=info.mean[::-1], std=info.std[::-1])
+    return Weights(architecture, info, tensors)
 
 
-def stripnet_architecture(tensors: dict[str, Tensor], path: Path) -> str:
-    first_widths = {len(tensor) for name, tensor in tensors.items() if name.startswith("backbone.stages.0.embed.")}
-    for name, (widths, _) in STRIPNET_SHAPES.items():
-        if widths[0] in first_widths:
-            return name
-    raise ModelError(f"{path} has neither StripNet-T's nor StripNet-S's first layer; use a file of one of those.")
+def _recognise(state: dict[str, Tensor], path: Path) -> str:
+    keys = " ".join(state)
+
+    def width(layer: str) -> int:
+        return next((len(tensor) for key, tensor in state.items() if key.startswith(f"backbone.{layer}.")), 0)
+
+    size = next((name for name, (widths, _) in STRIPNET_SHAPES.items() if widths[0] == width("patch_embed1")), "")
+    if "bbox_head.rtm_ang" in keys:
+        name = "rtmdet-r-" + {24: "tiny", 64: "l"}.get(width("stem.2"), "")
+    elif "spatial_gating_unit.conv_squeeze" in keys:
+        name = f"lsknet-{size}"
+    elif "spatial_gating_unit" in keys:
+        name = f"strip-rcnn-{size}" + UNSHARED * ("reg_theta_fcs" in keys)
+    else:
+        variant = "x101" if "conv_offset" in keys else "r101" if "layer3.22." in keys else "r50"
+        family = "ha-rdet" if "rpn_head.stages" in keys else "oriented-rcnn" if "rpn_head" in keys else ""
+        name = f"{family}-{variant}"
+    if name not in ARCHITECTURES:
+        raise ModelError(f"{path} holds a model that rsdet does not have; `rsdet models list` shows those it does.")
+    return name
 
 
 def _classes(stated: Any, count: int, path: Path) -> tuple[str, ...]:

@@ -12,7 +12,11 @@ def train(
     data: Annotated[list[str], typer.Argument(help="Datasets, or rasters with --labels.")],
     out: Annotated[Path, typer.Option(metavar="RUN", help="Folder for the model file and checkpoints.")],
     model: Annotated[
-        str | None, typer.Option(metavar="ARCHITECTURE", help="strip-rcnn-n, strip-rcnn-t or strip-rcnn-s.")
+        str | None,
+        typer.Option(
+            metavar="ARCHITECTURE",
+            help="strip-rcnn-n, -t or -s; ha-rdet-r50, -r101 or -x101; oriented-rcnn-r50; lsknet-t or -s.",
+        ),
     ] = None,
     start_from: Annotated[
         str | None, typer.Option("--from", metavar="NAME|FILE", help="Weights to start from, or 'scratch'.")
@@ -35,6 +39,9 @@ def train(
         str | None, typer.Option(metavar="0.2,0.5", help="Pixel sizes, in metres, that the model is for.")
     ] = None,
     terms: Annotated[str | None, typer.Option(help="The data's terms of use, stored in the model file.")] = None,
+    rotate_taps: Annotated[
+        bool, typer.Option("--rotate-taps", help="HA-RDet: turn O-AwareConv by the true angle.")
+    ] = False,
     seed: Annotated[int, typer.Option(help="Fixes every random choice.")] = 0,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the last checkpoint in RUN.")] = False,
     device: options.Device = "auto",
@@ -64,6 +71,7 @@ def train(
         learning_rate=learning_rate,
         gsd_range=cast("tuple[float, float] | None", options.listed(gsd_range, float, "--gsd-range")),
         terms=terms,
+        rotate_taps=rotate_taps,
         seed=seed,
         resume=resume,
         device=device,

@@ -13,6 +13,7 @@ from rsdet.checkpoints.model_file import Model
 from rsdet.geometry.detections import Detections
 from rsdet.hardware import PRECISIONS, choose_device, choose_precision, reuse_freed_memory
 from rsdet.models.inputs import network_input
+from rsdet.models.rtmdet import Rtmdet
 from rsdet.models.tuning import tune
 
 
@@ -55,6 +56,10 @@ class Predictor:
         if self.fit_px:
             size = np.maximum((original * self.fit_px / original.max() + 0.5).astype(int), 1)
             pixels = np.asarray(cv2.resize(pixels, size.tolist(), interpolation=cv2.INTER_LINEAR), np.uint8)
+        if self.fit_px and isinstance(self.detector, Rtmdet):  # it averages over the whole input, padding included
+            pixels = np.pad(pixels, [(0, self.fit_px - side) for side in size[::-1]] + [(0, 0)], constant_values=114)
+        if self.info.bands[0] == "blue":
+            pixels = np.ascontiguousarray(pixels[..., ::-1])
         images = network_input(torch.from_numpy(pixels).to(self.device)[None], self.info.mean, self.info.std)
         sizes = [(pixels.shape[0], pixels.shape[1])]
         found = self.detector.predict(images.to(PRECISIONS[self.precision]), sizes, min_score=min_score)[0]

@@ -52,6 +52,12 @@ def hulls(boxes: Tensor) -> Tensor:
     return torch.cat([boxes[..., :2] - half, boxes[..., :2] + half], -1)
 
 
+def upright(outlines: Tensor) -> Tensor:
+    """Hulls as boxes at angle 0."""
+    low, high = outlines[..., :2], outlines[..., 2:]
+    return torch.cat([(low + high) / 2, high - low, torch.zeros_like(low[..., :1])], -1)
+
+
 def enclose_along(points: Tensor, angle_rad: Tensor) -> Tensor:
     """The smallest box at a given angle around (..., P, 2) points."""
     cos, sin = angle_rad.cos(), angle_rad.sin()

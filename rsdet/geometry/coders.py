@@ -31,9 +31,8 @@ class MidpointCoder:
 
     def decode(self, anchors: Tensor, deltas: Tensor) -> Tensor:
         deltas = deltas * deltas.new_tensor(self.stds)
-        anchor_centre, anchor_size = _centre_and_size(anchors)
-        centre = anchor_centre + anchor_size * deltas[:, :2]
-        width, height = (anchor_size * deltas[:, 2:4].clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()).unbind(1)
+        centre, size = _moved(anchors, deltas)
+        width, height = size.unbind(1)
         top, right = deltas[:, 4:].clamp(-0.5, 0.5).unbind(1)
         # A parallelogram becomes a rectangle once its diagonals are equally long.
         diagonals = torch.stack([top * width, -height / 2, width / 2, right * height], 1).unflatten(1, (2, 2))
@@ -71,14 +70,15 @@ class RotatedCoder:
         ]
         return torch.stack(deltas, 1) / rois.new_tensor(self.stds)
 
-    def decode(self, rois: Tensor, deltas: Tensor, image_size: tuple[int, int]) -> Tensor:
-        """Canonical boxes whose centres lie in an image of (height, width)."""
+    def decode(self, rois: Tensor, deltas: Tensor, image_size: tuple[int, int] | None = None) -> Tensor:
+        """Canonical boxes. With an image's (height, width), their centres are held within it."""
         px, py, pw, ph, roi_angle = rois.unbind(1)
         dx, dy, dw, dh, turn = (deltas * deltas.new_tensor(self.stds)).unbind(1)
         cos, sin = roi_angle.cos(), roi_angle.sin()
+        cx, cy = px + dx * pw * cos - dy * ph * sin, py + dx * pw * sin + dy * ph * cos
         boxes = [
-            (px + dx * pw * cos - dy * ph * sin).clamp(0, image_size[1] - 1),
-            (py + dx * pw * sin + dy * ph * cos).clamp(0, image_size[0] - 1),
+            cx.clamp(0, image_size[1] - 1) if image_size else cx,
+            cy.clamp(0, image_size[0] - 1) if image_size else cy,
             pw * dw.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp(),
             ph * dh.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp(),
             roi_angle + turn,
@@ -86,5 +86,16 @@ class RotatedCoder:
         return canonical(torch.stack(boxes, 1))
 
 
+def decode_hulls(anchors: Tensor, deltas: Tensor, stds: tuple[float, ...]) -> Tensor:
+    """Upright boxes from upright anchors."""
+    centre, size = _moved(anchors, deltas * deltas.new_tensor(stds))
+    return torch.cat([centre - size / 2, centre + size / 2], -1)
+
+
+def _moved(anchors: Tensor, deltas: Tensor) -> tuple[Tensor, Tensor]:
+    centre, size = _centre_and_size(anchors)
+    return centre + size * deltas[..., :2], size * deltas[..., 2:4].clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+
+
 def _centre_and_size(hulls: Tensor) -> tuple[Tensor, Tensor]:
-    return (hulls[:, :2] + hulls[:, 2:]) / 2, hulls[:, 2:] - hulls[:, :2]
+    return (hulls[..., :2] + hulls[..., 2:]) / 2, hulls[..., 2:] - hulls[..., :2]

@@ -60,7 +60,7 @@ class Cutter:
 
     def read(self, tile: Tile) -> Cut:
         window = Window(*tile)
-        with reading(self.source):
+        with reading(self.source, whole=self._small and self._whole is None):
             if self._small and self._whole is None:
                 # Pixel by pixel in memory, as a PNG has it.
                 self._whole = np.empty((*self.raster.shape, self.raster.count), self.raster.dtypes[0]).transpose(

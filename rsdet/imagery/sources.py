@@ -68,9 +68,14 @@ def find_rasters(sources: Iterable[str | os.PathLike[str]]) -> dict[str, str]:
 
 
 @contextmanager
-def reading(source: str) -> Iterator[None]:
-    """Surrounds every call into GDAL about `source`."""
+def reading(source: str, *, whole: bool = False) -> Iterator[None]:
+    """Surrounds every call into GDAL about `source`. `whole` announces a read of all its pixels at once."""
     options = {name: value for name, value in _GDAL_DEFAULTS.items() if name not in os.environ}
+    if whole and source.lower().endswith(".png") and not is_remote(source):
+        with open(source, "rb") as file:
+            file.seek(-8, os.SEEK_END)
+            if file.read(4) == b"IEND":  # not cut short, so the decoder that is twice as fast is safe
+                options.pop("GDAL_PNG_WHOLE_IMAGE_OPTIM", None)
     try:
         with rasterio.Env(**options):
             yield

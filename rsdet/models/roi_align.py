@@ -1,62 +1,53 @@
-"""Rotated RoIAlign, as a weighted sum of rows of a channels-last map."""
+"""RoIAlign, for rotated and upright RoIs alike."""
 
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from rsdet.models.fpn import STRIDES
+from rsdet.models.sampling import sample_sums
+
 BINS = 7
-_SAMPLES = 2  # along each side of a bin
+_LEVELS = 4
 _FINEST_LEVEL_SIZE = 56
+_MOST_SAMPLES = 255  # along a bin's side; no box in a tile comes near
 
 
-def as_rows(feature_map: Tensor) -> Tensor:
-    """(B, C, H, W) as (B*H*W, C), which for a channels-last map is not a copy."""
-    return feature_map.permute(0, 2, 3, 1).reshape(-1, feature_map.shape[1])
-
-
-def roi_align_rotated(feature_map: Tensor, rois: Tensor, image_index: Tensor, stride: int) -> Tensor:
-    """(R, 7, 7, C) features, with columns along each RoI's w side."""
-    _, channels, height, width = feature_map.shape
-    steps = ((torch.arange(BINS * _SAMPLES, device=rois.device) + 0.5) / (BINS * _SAMPLES) - 0.5).view(BINS, _SAMPLES)
+def roi_align(
+    feature_map: Tensor, rois: Tensor, image: Tensor, stride: int, samples: tuple[int, int] = (2, 2)
+) -> Tensor:
+    """(R, 7, 7, C) features, with columns along each RoI's w side. A bin averages (down, across) `samples`."""
+    down, across = (
+        ((torch.arange(BINS * n, device=rois.device) + 0.5) / (BINS * n) - 0.5).view(BINS, n) for n in samples
+    )
     # Ordered bin row, bin column, sample row, sample column, so that a bin's samples are adjacent.
-    across, along = (grid.flatten() for grid in torch.broadcast_tensors(steps[:, None, :, None], steps[None, :, None]))
+    v, u = (grid.flatten() for grid in torch.broadcast_tensors(down[:, None, :, None], across[None, :, None]))
     cx, cy, w, h = (rois[:, :4, None] / stride).unbind(1)
     cos, sin = rois[:, 4:].cos(), rois[:, 4:].sin()
-    left, right, left_share, right_share = _neighbours(cx - 0.5 + along * (w * cos) - across * (h * sin), width)
-    top, bottom, top_share, bottom_share = _neighbours(cy - 0.5 + along * (w * sin) + across * (h * cos), height)
-
-    first_row = image_index.int()[:, None] * height
-    top, bottom = (top + first_row) * width, (bottom + first_row) * width
-    top_share, bottom_share = top_share / _SAMPLES**2, bottom_share / _SAMPLES**2
-    cells = torch.stack([top + left, top + right, bottom + left, bottom + right], -1)
-    shares = [top_share * left_share, top_share * right_share, bottom_share * left_share, bottom_share * right_share]
-    taps = 4 * _SAMPLES**2
-    weights = torch.stack(shares, -1).view(-1, taps).to(feature_map.dtype)
-    pooled = F.embedding_bag(cells.view(-1, taps), as_rows(feature_map), mode="sum", per_sample_weights=weights)
-    return pooled.view(len(rois), BINS, BINS, channels)
+    shape = (len(rois), BINS * BINS, 1, samples[0] * samples[1])
+    x = (cx - 0.5 + u * (w * cos) - v * (h * sin)).view(shape)
+    y = (cy - 0.5 + u * (w * sin) + v * (h * cos)).view(shape)
+    return sample_sums(feature_map, image, x, y, 1 / shape[3], zero_padded=False).unflatten(1, (BINS, BINS))
 
 
-def pyramid_level(rois: Tensor, levels: int) -> Tensor:
+def pyramid_level(rois: Tensor) -> Tensor:
     size = (rois[:, 2] * rois[:, 3]).sqrt()
-    return torch.log2(size / _FINEST_LEVEL_SIZE + 1e-6).floor().clamp(0, levels - 1).long()
+    return torch.log2(size / _FINEST_LEVEL_SIZE + 1e-6).floor().nan_to_num().clamp(0, _LEVELS - 1).long()
 
 
-def pool_pyramid(maps: Sequence[Tensor], strides: Sequence[int], rois: Tensor, image_index: Tensor) -> Tensor:
-    """(R, 7, 7, C) features, each RoI from the level that suits its size."""
-    level = pyramid_level(rois, len(maps))
+def pool_pyramid(maps: Sequence[Tensor], rois: Tensor, image: Tensor, *, adaptive: bool = False) -> Tensor:
+    """Each RoI's features from the level that suits its size. `adaptive` takes a sample for each cell of a bin."""
+    level = pyramid_level(rois)
+    samples = torch.full_like(rois[:, 2:4], 2, dtype=torch.long)
+    if adaptive:
+        cells = rois[:, [3, 2]] / (BINS * rois.new_tensor(STRIDES)[level, None])
+        samples = cells.ceil().nan_to_num().clamp(1, _MOST_SAMPLES).long()
+    kinds = level << 16 | samples[:, 0] << 8 | samples[:, 1]
     pooled = maps[0].new_empty(len(rois), BINS, BINS, maps[0].shape[1])
-    for index in level.unique().tolist():
-        chosen = (level == index).nonzero()[:, 0]
-        pooled.index_copy_(0, chosen, roi_align_rotated(maps[index], rois[chosen], image_index[chosen], strides[index]))
+    for kind in kinds.unique().tolist():
+        chosen, (index, down, across) = (kinds == kind).nonzero()[:, 0], kind.to_bytes(3)
+        pooled.index_copy_(
+            0, chosen, roi_align(maps[index], rois[chosen], image[chosen], STRIDES[index], (down, across))
+        )
     return pooled
-
-
-def _neighbours(position: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The two cells around each position and their shares. The edge extends one cell, then is 0."""
-    on_map = ((position >= -1) & (position <= size)).to(position.dtype)
-    position = position.nan_to_num().clamp(0, size - 1)
-    low = position.int()
-    high_share = (position - low) * on_map
-    return low, (low + 1).clamp(max=size - 1), on_map - high_share, high_share

@@ -1,7 +1,7 @@
 """StripNet: a backbone whose attention is a pair of long, thin depthwise convolutions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -30,12 +30,12 @@ class StripGate(nn.Module):
 
 
 class StripBlock(nn.Module):
-    def __init__(self, channels: int, *, mlp_ratio: int, dropout: float, drop_path: float) -> None:
+    def __init__(self, channels: int, gate: nn.Module, *, mlp_ratio: int, dropout: float, drop_path: float) -> None:
         super().__init__()
         hidden = channels * mlp_ratio
         self.attention_norm = nn.BatchNorm2d(channels)
         self.attention_in = nn.Conv2d(channels, channels, 1)
-        self.gate = StripGate(channels)
+        self.gate = gate
         self.attention_out = nn.Conv2d(channels, channels, 1)
         self.attention_scale = nn.Parameter(torch.full((channels,), 0.01))
         self.mlp_norm = nn.BatchNorm2d(channels)
@@ -75,14 +75,23 @@ class StripNet(nn.Module):
     """Returns maps at strides 4, 8, 16 and 32."""
 
     def __init__(
-        self, widths: Sequence[int], depths: Sequence[int], *, dropout: float = 0.1, drop_path: float = 0.15
+        self,
+        widths: Sequence[int],
+        depths: Sequence[int],
+        *,
+        gate: Callable[[int], nn.Module] = StripGate,
+        dropout: float = 0.1,
+        drop_path: float = 0.15,
     ) -> None:
         super().__init__()
         rates = iter(drop_path * block / (sum(depths) - 1) for block in range(sum(depths)))
         self.stages = nn.ModuleList()
         for index, (width, depth, ratio) in enumerate(zip(widths, depths, _MLP_RATIOS, strict=True)):
             embed = nn.Conv2d(widths[index - 1], width, 3, 2, 1) if index else nn.Conv2d(3, width, 7, 4, 3)
-            blocks = [StripBlock(width, mlp_ratio=ratio, dropout=dropout, drop_path=next(rates)) for _ in range(depth)]
+            blocks = [
+                StripBlock(width, gate(width), mlp_ratio=ratio, dropout=dropout, drop_path=next(rates))
+                for _ in range(depth)
+            ]
             self.stages.append(StripStage(embed, blocks))
         for conv in self.modules():
             if isinstance(conv, nn.Conv2d) and conv.bias is not None:

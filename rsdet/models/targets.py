@@ -9,6 +9,7 @@ NEGATIVE = -1
 IGNORED = -2
 _UNSURE_IOU = 0.3
 
+Size = tuple[int, int]  # height, width
 SparseIou = tuple[Tensor, Tensor, Tensor]  # object index, candidate index, IoU
 
 
@@ -60,7 +61,7 @@ class Sampler:
 
 @dataclass(frozen=True)
 class Teaching:
-    """How a two-stage detector picks its examples. The defaults are the paper's."""
+    """How a two-stage detector picks its examples. The defaults are the Strip R-CNN paper's."""
 
     anchors: Sampler = Sampler(0.7, 0.3, size=256, positive_share=0.5, rescue_iou=0.3)
     rois: Sampler = Sampler(0.5, 0.5, size=512, positive_share=0.25)
@@ -69,6 +70,9 @@ class Teaching:
     # Scores an anchor by how well its box fits, against the hardest negatives. The few anchors that
     # then score highly are the only ones that need a RoI.
     quality_focal: bool = False
+    # Turns O-AwareConv's taps by the object's true angle, as HA-RDet's paper does. That shows the
+    # network a label which inference lacks, so it is off until training shows that it helps.
+    rotate_taps: bool = False
 
 
 def _at_most(indices: Tensor, count: int) -> Tensor:

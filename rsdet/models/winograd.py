@@ -4,6 +4,8 @@ Winograd's method evaluates blocks of the input and the kernel as polynomials at
 multiplies there, and interpolates back. PyTorch's CPU kernels do not use it.
 """
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -21,7 +23,7 @@ class WinogradConv(nn.Module):
 
     def __init__(self, conv: nn.Conv2d, block: int) -> None:
         super().__init__()
-        self.block = block
+        self.block, self.dilation = block, conv.dilation[0]
         # Points spread evenly around the projective line keep the rounding error small.
         angles = torch.arange(block + 2, dtype=torch.float64)[:, None] * torch.pi / (block + 2)
 
@@ -34,12 +36,18 @@ class WinogradConv(nn.Module):
         self.register_buffer("to_points", evaluation(block + 2).inverse().T.float().contiguous())
         self.register_buffer("from_points", evaluation(block).T.float().contiguous())
         self.register_buffer("kernel", kernel.float().view(-1, conv.in_channels, conv.out_channels))
-        self.register_buffer("bias", conv.bias)
+        self.register_buffer("bias", torch.zeros(conv.out_channels) if conv.bias is None else conv.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.permute(0, 2, 3, 1)
+        out, step = x.new_empty(*x.shape[:3], len(self.bias)), self.dilation
+        # A dilated kernel is a plain one on each of the lattices that it steps along.
+        for row, column in itertools.product(range(min(step, x.shape[1])), range(min(step, x.shape[2]))):
+            self._convolve(x[:, row::step, column::step], out[:, row::step, column::step])
+        return out.permute(0, 3, 1, 2)
+
+    def _convolve(self, x: Tensor, out: Tensor) -> None:
         batch, height, width, _ = x.shape
-        out = x.new_empty(batch, height, width, len(self.bias))
         columns = -(-width // self.block)
         band = self.block * max(_BLOCKS_AT_ONCE // columns, 1)
         images = max(band // (height + -height % self.block), 1)
@@ -51,7 +59,6 @@ class WinogradConv(nn.Module):
                 below = rows + -rows % self.block + 2 - above - source.shape[1]
                 padded = F.pad(source, (0, 0, 1, -width % self.block + 1, above, below))
                 out[part, top : top + rows] = self._whole_blocks(padded)[:, :rows, :width]
-        return out.permute(0, 3, 1, 2)
 
     def _whole_blocks(self, padded: Tensor) -> Tensor:
         block, span = self.block, self.block + 2

@@ -7,6 +7,7 @@ import pickle
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -18,6 +19,7 @@ from rsdet.errors import TrainingError
 from rsdet.files import staged, writing
 from rsdet.hardware import mixed_precision
 from rsdet.models.detector import Detector
+from rsdet.models.hybrid_rpn import HybridAnchorRpn
 from rsdet.models.inputs import network_input
 from rsdet.models.targets import Sampler, Teaching
 from rsdet.training.crops import Batch, CropSampler
@@ -41,6 +43,9 @@ CROP_TEACHING = Teaching(
     anchors_inside_only=False,
     quality_focal=True,
 )
+_HYBRID_TEACHING = replace(
+    CROP_TEACHING, anchors=Sampler(0.7, 0.7, size=256, positive_share=0.5, rescue_iou=0.3), quality_focal=False
+)
 
 
 class Trainer:
@@ -51,6 +56,8 @@ class Trainer:
         self.average = copy.deepcopy(self.detector)
         self.optimisers = build_optimisers(self.detector, settings.weight_decay)
         self.info, self.settings, self.run, self.device = info, settings, run, device
+        hybrid = isinstance(detector.rpn, HybridAnchorRpn)
+        self.teaching = replace(_HYBRID_TEACHING, rotate_taps=settings.rotate_taps) if hybrid else CROP_TEACHING
         self.step, self.elapsed_s = 0, 0.0
         self.metrics: list[dict[str, float]] = []
         self._losses: dict[str, list[float]] = defaultdict(list)
@@ -125,7 +132,7 @@ class Trainer:
         sizes = [(batch.pixels.shape[1], batch.pixels.shape[2])] * len(images)
         targets = [target.to(self.device) for target in batch.targets]
         with mixed_precision(self.device):
-            losses = self.detector.losses(images, sizes, targets, CROP_TEACHING)
+            losses = self.detector.losses(images, sizes, targets, self.teaching)
         self.detector.zero_grad()
         total = torch.stack(list(losses.values())).sum()
         total.backward()

@@ -53,6 +53,7 @@ def train(
     learning_rate: float = TrainingSettings.learning_rate,
     gsd_range: tuple[float, float] | None = None,
     terms: str | None = None,
+    rotate_taps: bool = False,
     seed: int = 0,
     resume: bool = False,
     device: str = "auto",
@@ -90,11 +91,14 @@ def train(
             learning_rate=learning_rate,
             bands=None if bands is None else tuple(bands),
             gsd_range_m=gsd_range,
+            rotate_taps=rotate_taps,
             seed=seed,
         )
     chosen_device = choose_device(device)
     datasets = LabelSource(dataset, labels, class_field, aoi).load(as_list(data), ("train", "trainval"))
     names = _classes(datasets, classes)
+    torch.manual_seed(settings.seed)
+    detector = start.build(names.names)
     check_writable(run / MODEL_FILE)
 
     library = SceneLibrary(settings.bands, gsd_range)
@@ -126,8 +130,7 @@ def train(
             draft.write_text(json.dumps(saved, indent=1))
 
     reuse_freed_memory()
-    torch.manual_seed(settings.seed)
-    trainer = Trainer(start.build(names.names), info, settings, run, chosen_device)
+    trainer = Trainer(detector, info, settings, run, chosen_device)
     if resuming:
         trainer.restore()
         log.info("Resuming at step %d, %.0f%% through.", trainer.step, 100 * trainer.progress)

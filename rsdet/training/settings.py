@@ -20,6 +20,7 @@ class TrainingSettings:
     background_share: float = 0.12  # of the crops, placed at random and not on an object
     bands: tuple[int, ...] | None = None
     gsd_range_m: tuple[float, float] | None = None  # georeferenced scenes are resampled into it
+    rotate_taps: bool = False  # HA-RDet's, by the object's true angle
     seed: int = 0
 
     def __post_init__(self) -> None:

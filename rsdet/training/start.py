@@ -3,15 +3,17 @@
 import logging
 from pathlib import Path
 
+import torch
+
 from rsdet.checkpoints.info import ModelInfo
 from rsdet.checkpoints.model_file import fill, model_path, read_weights
-from rsdet.checkpoints.published import stripnet_architecture
 from rsdet.classes import ClassList
 from rsdet.errors import SettingsError, TrainingError
 from rsdet.files import PathLike
 from rsdet.models.architectures import SMALL, UNSHARED, build_detector
 from rsdet.models.detector import Detector
 from rsdet.models.mobilenet import MobileNet
+from rsdet.models.resnet import ResNet
 
 log = logging.getLogger(__name__)
 
@@ -29,14 +31,15 @@ class Start:
         if source == SCRATCH or (architecture and source is None):
             return
         self._path = model_path(source)
-        self.info, self._tensors = read_weights(self._path)
-        own = self.info.architecture if self.info else stripnet_architecture(self._tensors, self._path)
+        own, self.info, self._tensors = read_weights(self._path)
         self.architecture = architecture or own
         if self.architecture != own and (self.info or self.architecture != own + UNSHARED):
             raise SettingsError(f"{self._path} is for {own}, not {architecture}; leave --model out.")
 
     def build(self, classes: list[str]) -> Detector:
         detector = build_detector(self.architecture, len(classes))
+        if not isinstance(detector, Detector):
+            raise SettingsError(f"{self.architecture} is for inference only; train a Strip R-CNN or an HA-RDet.")
         if self._path is None:
             if self._imagenet:
                 _load_imagenet(detector)
@@ -48,20 +51,27 @@ class Start:
             return detector
         # Classes that the model already knows keep what it learnt, and so does the background.
         known = ClassList(self.info.classes)
-        rows = [*map(known.find, classes), len(self.info.classes)]
+        rows = torch.tensor([*map(known.find, classes), len(self.info.classes)])
         tensors = dict(self._tensors)
-        for name, fresh in detector.head.class_logits.state_dict(prefix="head.class_logits.").items():
-            if name in tensors:
-                for row, old_row in enumerate(rows):
-                    fresh[row] = tensors[name][old_row] if old_row >= 0 else 0
-                tensors[name] = fresh
+        for name, tensor in tensors.items():
+            if ".class_logits." in name and len(tensor) == len(self.info.classes) + 1:
+                tensors[name] = _take(tensor, rows)
+            elif name.startswith("head.oriented.deltas.") and len(tensor) == 5 * len(self.info.classes):
+                tensors[name] = _take(tensor.unflatten(0, (-1, 5)), rows[:-1]).flatten(0, 1)
         fill(detector, tensors, self._path)
         return detector
 
 
+def _take(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """Zeros for the row -1."""
+    return torch.cat([tensor, torch.zeros_like(tensor[:1])])[rows]
+
+
 def _load_imagenet(detector: Detector) -> None:
-    if not isinstance(detector.backbone, MobileNet):
-        log.warning("The backbone starts at random; --from with StripNet's ImageNet file learns much faster.")
+    if not isinstance(detector.backbone, MobileNet | ResNet):
+        log.warning(
+            "The backbone starts at random; --from with its ImageNet file in `rsdet models list` learns much faster."
+        )
         return
     try:
         detector.backbone.load_imagenet()

@@ -1,0 +1,130 @@
+"""What proposal networks share: anchors, choosing the best boxes, and choosing what to learn from."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rsdet.geometry.boxes import hulls
+from rsdet.geometry.nms import hull_nms
+from rsdet.geometry.overlap import sparse_hull_iou
+from rsdet.models.targets import IGNORED, NEGATIVE, Size, Targets, Teaching
+
+# Where only some classes are labelled, an anchor this promising may be an unlabelled object, and
+# is not taught as background. The quantile leaves an untrained network some negatives.
+_MAYBE_OBJECT_LOGIT = -1.9
+_MAYBE_OBJECT_QUANTILE = 0.8
+_NEAR_OBJECT_IOU = 0.15
+
+
+class LevelOutput(NamedTuple):
+    """One pyramid level's A anchors, ordered by row, column and aspect.
+
+    Logits and deltas carry no gradient: a loss recomputes the few that it reads from `source`,
+    which spares a dense backward pass.
+    """
+
+    anchors: Tensor  # (B, A, 4) hulls
+    logits: Tensor  # (B, A)
+    deltas: Tensor  # (B, A, D)
+    source: Tensor  # (B, C, H, W)
+
+
+class Proposals(NamedTuple):
+    boxes: Tensor
+    scores: Tensor
+    best_left_out: float  # the highest score for which the budget had no room
+
+
+class DrawnAnchors(NamedTuple):
+    image: Tensor
+    anchor: Tensor  # its index, through all levels
+    positive: Tensor
+    anchors: Tensor  # of the positives
+    boxes: Tensor  # the positives' objects
+    divisor: int
+
+
+@functools.lru_cache(maxsize=32)
+def grid_anchors(
+    height: int, width: int, stride: int, scale: float, aspects: tuple[float, ...], device: torch.device
+) -> Tensor:
+    with torch.inference_mode(False):  # the cache also serves training
+        root = torch.tensor(aspects, device=device).sqrt()
+        half = torch.stack([stride * scale / root, stride * scale * root], 1) / 2
+        y, x = torch.meshgrid(torch.arange(height, device=device), torch.arange(width, device=device), indexing="ij")
+        return (torch.stack([x, y, x, y], -1).view(-1, 1, 4) * stride + torch.cat([-half, half], 1)).view(-1, 4)
+
+
+class ProposalNetwork(nn.Module):
+    """`forward(maps, sizes)` gives a `LevelOutput` for each level of the pyramid."""
+
+    nms_iou: float
+    keeps_flat_boxes = True
+    min_objectness: float = 0  # a proposal under this is never worth a RoI; the papers' models keep all
+
+    def decode(self, anchors: Tensor, deltas: Tensor, size: Size) -> Tensor:
+        raise NotImplementedError
+
+    def losses(
+        self, levels: Sequence[LevelOutput], sizes: Sequence[Size], targets: Sequence[Targets], teaching: Teaching
+    ) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def initialise(self) -> None:
+        for name, parameter in self.named_parameters():
+            nn.init.normal_(parameter, std=0.01 if name.endswith("weight") else 0)
+
+    def propose(
+        self, levels: Sequence[LevelOutput], image: int, size: Size, budget: int, min_objectness: float = 0
+    ) -> Proposals:
+        """The best `budget` boxes of one image of the batch, best first."""
+        floor = math.log(min_objectness / (1 - min_objectness)) if min_objectness else -math.inf
+        candidates, left_out = [], []
+        for anchors, logits, deltas, _ in levels:
+            above = (logits[image] > floor).nonzero()[:, 0]
+            top, order = logits[image, above].topk(min(budget + 1, len(above)))
+            chosen = above[order[:budget]]
+            candidates.append((anchors[image, chosen], deltas[image, chosen], top[:budget]))
+            left_out.append(top[budget:])
+        anchors, deltas, logits = (torch.cat(column) for column in zip(*candidates, strict=True))
+        boxes = self.decode(anchors, deltas.float(), size)
+        level = torch.repeat_interleave(torch.tensor([len(level[0]) for level in candidates], device=boxes.device))
+        kept = ((boxes[:, 2:4] > 0).all(1) | self.keeps_flat_boxes).nonzero()[:, 0]
+        kept = kept[hull_nms(hulls(boxes[kept]), logits[kept], self.nms_iou, level[kept])]
+        missed = torch.cat([*left_out, logits[kept[budget:]], logits.new_tensor([-math.inf])]).max().sigmoid()
+        return Proposals(boxes[kept[:budget]], logits[kept[:budget]].sigmoid(), float(missed))
+
+
+def assign_anchors(anchors: Tensor, size: Size, targets: Targets, teaching: Teaching) -> tuple[Tensor, Tensor]:
+    """Each anchor's object, as `Sampler.assign` gives it, and the indices of the anchors near any object."""
+    usable = torch.arange(len(anchors), device=anchors.device)
+    assigned = torch.full_like(usable, IGNORED)
+    if teaching.anchors_inside_only:
+        usable = usable[(anchors[:, :2] >= 0).all(1) & (anchors[:, 2] < size[1]) & (anchors[:, 3] < size[0])]
+        anchors = anchors[usable]
+    overlaps, unsure = (sparse_hull_iou(hulls(boxes), anchors) for boxes in (targets.boxes, targets.unsure))
+    assigned[usable] = teaching.anchors.assign(len(anchors), overlaps, unsure)
+    return assigned, usable[overlaps[1][overlaps[2] > _NEAR_OBJECT_IOU]]
+
+
+def draw_anchors(
+    levels: Sequence[LevelOutput], sizes: Sequence[Size], targets: Sequence[Targets], teaching: Teaching
+) -> DrawnAnchors:
+    parts, divisor = [], 0
+    for image, target in enumerate(targets):
+        anchors, logits = (torch.cat([level[field][image] for level in levels]) for field in (0, 1))
+        assigned, near = assign_anchors(anchors, sizes[image], target, teaching)
+        if not target.labelled.all():
+            promising = logits > logits.quantile(_MAYBE_OBJECT_QUANTILE).clamp(min=_MAYBE_OBJECT_LOGIT)
+            assigned[(assigned == NEGATIVE) & promising.index_fill_(0, near, False)] = IGNORED
+        positives, negatives = teaching.anchors.draw(assigned, logits if teaching.quality_focal else None)
+        drawn = torch.cat([positives, negatives])
+        objects = target.boxes[assigned[positives]]
+        parts.append((torch.full_like(drawn, image), drawn, assigned[drawn] >= 0, anchors[positives], objects))
+        divisor += max(len(positives), 1) + max(len(negatives), 1)
+    images, index, positive, anchors, boxes = (torch.cat(column) for column in zip(*parts, strict=True))
+    return DrawnAnchors(images, index, positive, anchors, boxes, divisor)

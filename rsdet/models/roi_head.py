@@ -1,0 +1,133 @@
+"""What second stages share, and the plain one with two linear layers."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rsdet.geometry.coders import RotatedCoder
+from rsdet.geometry.detections import Detections
+from rsdet.geometry.overlap import sparse_iou
+from rsdet.models.roi_align import BINS, pool_pyramid
+from rsdet.models.targets import Sampler, Size, Targets
+
+
+class DrawnRois(NamedTuple):
+    """A batch's RoIs, all positives first."""
+
+    rois: Tensor
+    image: Tensor
+    # (R, K + 1), the classes that count as right: a positive's own, and for a negative the
+    # background together with the classes that its image does not label.
+    answers: Tensor
+    is_proposal: Tensor  # and not a labelled box that stands in for one
+    boxes: Tensor  # the positives' objects
+
+
+class RoiHead(nn.Module):
+    """Classifies RoIs and, as a separate step, refines their boxes. The background is the last class."""
+
+    def __init__(self, width: int, hidden: int, classes: int, coder: RotatedCoder) -> None:
+        super().__init__()
+        self.class_layers = two_layers(width, hidden)
+        self.class_logits = linear(hidden, classes + 1)
+        self.coder = coder
+
+    def pool(self, maps: Sequence[Tensor], rois: Tensor, image: Tensor) -> Tensor:
+        return pool_pyramid(maps, rois, image)
+
+    def as_rois(self, boxes: Tensor) -> Tensor:
+        """Labelled boxes in the form of this head's RoIs."""
+        return boxes
+
+    def classify(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """From (R, 7, 7, C) features: logits, and the hidden values that `localise` needs."""
+        hidden = self.class_layers(features.flatten(1))
+        return self.class_logits(hidden).float(), hidden
+
+    def localise(self, features: Tensor, hidden: Tensor, chosen: Tensor) -> Tensor:
+        """The chosen RoIs' deltas: (N, K, 5), or (N, 1, 5) if all classes share them."""
+        raise NotImplementedError
+
+    def detect(
+        self,
+        maps: Sequence[Tensor],
+        rois: Tensor,
+        image: Tensor,
+        size: Size,
+        min_score: float,
+        prior: Tensor | None = None,
+    ) -> Detections:
+        """Every (RoI, class) above `min_score`, before NMS. `prior` holds an earlier head's logits."""
+        features = self.pool(maps, rois, image)
+        logits, hidden = self.classify(features)
+        scores = (logits if prior is None else (logits + prior) / 2).softmax(1)[:, :-1]
+        roi, label = (scores > min_score).nonzero().T
+        # Localising can cost more than classifying, and most RoIs are background.
+        alive, row = roi.unique_consecutive(return_inverse=True)
+        deltas = self.localise(features, hidden, alive)
+        boxes = self.coder.decode(rois[roi], deltas[row, label % deltas.shape[1]], size)
+        return Detections(boxes, scores[roi, label], label)
+
+    def losses(
+        self, maps: Sequence[Tensor], proposals: Sequence[Tensor], targets: Sequence[Targets], sampler: Sampler
+    ) -> dict[str, Tensor]:
+        drawn = self.draw(proposals, targets, sampler)
+        features = self.pool(maps, drawn.rois, drawn.image)
+        return self.drawn_losses(drawn, features, *self.classify(features))
+
+    def draw(self, proposals: Sequence[Tensor], targets: Sequence[Targets], sampler: Sampler) -> DrawnRois:
+        positives, negatives, matched = [], [], []
+        for image, (proposed, target) in enumerate(zip(proposals, targets, strict=True)):
+            objects = self.as_rois(target.boxes)
+            rois = torch.cat([objects, proposed])
+            assigned = sampler.assign(
+                len(rois), sparse_iou(objects, rois), sparse_iou(self.as_rois(target.unsure), rois)
+            )
+            assigned[: len(objects)] = torch.arange(len(objects), device=rois.device)
+            positive, negative = sampler.draw(assigned)
+            not_an_object = F.pad(~target.labelled, (0, 1), value=True).expand(len(negative), -1)
+            own_class = F.one_hot(target.labels[assigned[positive]], len(target.labelled) + 1).bool()
+            positives.append((rois[positive], torch.full_like(positive, image), own_class, positive >= len(objects)))
+            negatives.append((rois[negative], torch.full_like(negative, image), not_an_object, negative >= 0))
+            matched.append(target.boxes[assigned[positive]])
+        rois, images, answers, is_proposal = (torch.cat(column) for column in zip(*positives, *negatives, strict=True))
+        return DrawnRois(rois, images, answers, is_proposal, torch.cat(matched))
+
+    def drawn_losses(self, drawn: DrawnRois, features: Tensor, logits: Tensor, hidden: Tensor) -> dict[str, Tensor]:
+        right = logits.log_softmax(1).masked_fill(~drawn.answers, -math.inf).logsumexp(1)
+        positives = torch.arange(len(drawn.boxes), device=logits.device)
+        deltas = self.localise(features, hidden, positives)
+        deltas = deltas[positives, drawn.answers[positives].byte().argmax(1) % deltas.shape[1]]
+        box_loss = F.smooth_l1_loss(deltas, self.coder.encode(drawn.rois[positives], drawn.boxes), reduction="sum")
+        count = max(len(drawn.rois), 1)
+        return {"roi_class": -right.sum() / count, "roi_box": box_loss / count}
+
+
+class TwoLayerHead(RoiHead):
+    """Oriented R-CNN's head: class and box both come from the two linear layers."""
+
+    def __init__(
+        self, width: int, hidden: int, classes: int, *, coder: RotatedCoder | None = None, box_per_class: bool = False
+    ) -> None:
+        super().__init__(width, hidden, classes, coder or RotatedCoder())
+        self.deltas = linear(hidden, 5 * (classes if box_per_class else 1))
+
+    def localise(self, features: Tensor, hidden: Tensor, chosen: Tensor) -> Tensor:
+        return self.deltas(hidden[chosen]).float().unflatten(1, (-1, 5))
+
+
+def linear(inputs: int, outputs: int) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.xavier_normal_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def two_layers(width: int, hidden: int) -> nn.Sequential:
+    return nn.Sequential(
+        linear(width * BINS * BINS, hidden), nn.ReLU(inplace=True), linear(hidden, hidden), nn.ReLU(inplace=True)
+    )
