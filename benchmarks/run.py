@@ -14,7 +14,7 @@ import torch
 from measure import HERE, RSDET, SHARED, command, in_turns, peer, peer_python, seconds
 
 import rsdet
-from rsdet.checkpoints.model_file import load_model
+from rsdet.checkpoints.store import load_model
 from rsdet.detection.predictor import Predictor
 from rsdet.detection.sweep import Sweep, SweepSettings
 from rsdet.imagery.scene import Scene
@@ -24,7 +24,7 @@ from reference import seeded_state
 
 DOTA = SHARED / "data/aerial/dota/train"
 # The papers' code is on no registry. These are its times, as multiples of mmrotate's Oriented R-CNN R50.
-AUTHORS_TIME = {"strip-rcnn-s": 1.55}
+AUTHORS_TIME = {"strip-rcnn-s": 1.55, "ha-rdet-r50": 2.1}
 
 
 def tile_of(name, folder):

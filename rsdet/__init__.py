@@ -7,19 +7,33 @@ from typing import TYPE_CHECKING, Any
 from rsdet.errors import RsdetError
 
 if TYPE_CHECKING:
+    from rsdet.checkpoints.store import import_model, list_models, model_info, pull_model
     from rsdet.datasets.splitting import split
     from rsdet.detection.run import detect
+    from rsdet.ensembles.calibrating import calibrate
+    from rsdet.ensembles.saved import ensemble
     from rsdet.evaluation.run import eval
     from rsdet.training.run import train
 
-__all__ = ["RsdetError", "detect", "eval", "split", "train"]
+__all__ = [
+    "RsdetError", "calibrate", "detect", "ensemble", "eval", "import_model", "list_models", "model_info",
+    "pull_model", "split", "train",
+]  # fmt: skip
 __version__ = "0.1.0"
 
 # Huge pages spare a CPU most of its page faults. PyTorch reads this when it makes its first tensor.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 # Imported on first use, so that `rsdet --help` does not wait for torch.
-_HOMES = {"detect": "detection.run", "eval": "evaluation.run", "split": "datasets.splitting", "train": "training.run"}
+_HOMES = {
+    "calibrate": "ensembles.calibrating",
+    "detect": "detection.run",
+    "ensemble": "ensembles.saved",
+    "eval": "evaluation.run",
+    "split": "datasets.splitting",
+    "train": "training.run",
+    **dict.fromkeys(("import_model", "list_models", "model_info", "pull_model"), "checkpoints.store"),
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -2,6 +2,8 @@ import argparse
 import json
 import os
 import pickle
+import sys
+import types
 
 import numpy as np
 import pytest
@@ -11,7 +13,8 @@ from helpers import EXAMPLES, assert_one_sentence
 from reference import seeded_state
 
 from rsdet.checkpoints.info import ModelInfo, SceneRecord
-from rsdet.checkpoints.model_file import load_model, model_path, save_model
+from rsdet.checkpoints.model_file import save_model
+from rsdet.checkpoints.store import load_model, model_path
 from rsdet.errors import ModelError
 from rsdet.models.architectures import build_detector
 from rsdet.training.start import Start
@@ -120,6 +123,35 @@ def test_other_spellings_and_containers_give_the_same_model(authors_state, tmp_p
     bare, respelt = load_model(tmp_path / "bare.pth"), load_model(tmp_path / "old.pth")
     assert_same_weights(bare.detector, respelt.detector)
     assert bare.info.classes[6] == "ship" and respelt.info.classes[6] == "g"
+
+
+def test_openmmlabs_usual_extras_are_passed_over(authors_state, tmp_path, monkeypatch):
+    class HistoryBuffer:
+        def __init__(self):
+            self.values, self.statistics = np.arange(3.0), {"mean": HistoryBuffer.mean}
+
+        def mean(self):
+            raise AssertionError
+
+    class ConfigDict(dict):
+        pass
+
+    for kind, module in ((HistoryBuffer, "mmengine.logging.history_buffer"), (ConfigDict, "mmcv.utils.config")):
+        kind.__module__, kind.__qualname__ = module, kind.__name__
+        for depth in (1, 2, 3):
+            monkeypatch.setitem(
+                sys.modules, ".".join(module.split(".")[:depth]), types.SimpleNamespace(**{kind.__name__: kind})
+            )
+    HistoryBuffer.mean.__module__, HistoryBuffer.mean.__qualname__ = HistoryBuffer.__module__, "HistoryBuffer.mean"
+    content = {
+        "state_dict": authors_state
+        | {"data_preprocessor.mean": torch.zeros(3), "ema_backbone_norm1_bias": torch.zeros(32)},
+        "meta": {"dataset_meta": {"classes": tuple("abcdefghijklmno")}, "cfg": ConfigDict(a=1), "seed": np.int64(3)},
+        "message_hub": {"log_scalars": {"train/loss": HistoryBuffer()}},
+        "ema_state_dict": {"steps": torch.tensor(5)},
+    }
+    torch.save(content, tmp_path / "m.pth")
+    assert load_model(tmp_path / "m.pth").info.classes[6] == "g"
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import torch
 import torchvision
 from torch import nn
 
-from rsdet.checkpoints.model_file import load_model
+from rsdet.checkpoints.store import load_model
 from rsdet.models.architectures import build_detector
 from rsdet.models.cascade_head import CascadeHead
 from rsdet.models.deformable import ModulatedDeformableConv

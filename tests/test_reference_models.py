@@ -11,7 +11,7 @@ import torch
 from reference import assert_dense, assert_same_boxes, seeded_state
 
 from rsdet.checkpoints.key_names import our_name
-from rsdet.checkpoints.model_file import load_model
+from rsdet.checkpoints.store import load_model
 from rsdet.classes import DOTA_CLASSES
 from rsdet.detection.predictor import Predictor
 from rsdet.geometry.boxes import hulls, upright

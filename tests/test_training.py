@@ -9,7 +9,7 @@ import torch
 from helpers import EXAMPLES, UTM, BlobDetector, assert_one_sentence, planted, write_dota, write_raster
 
 import rsdet
-from rsdet.checkpoints.model_file import load_model
+from rsdet.checkpoints.store import load_model
 from rsdet.classes import ClassList
 from rsdet.datasets.loading import LabelSource
 from rsdet.errors import TrainingError

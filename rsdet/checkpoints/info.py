@@ -5,6 +5,8 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple, Self
 
+from rsdet.checkpoints.calibration import Calibration
+
 FORMAT_VERSION = 1
 
 
@@ -23,7 +25,7 @@ class ModelInfo:
     std: tuple[float, ...] = (58.395, 57.12, 57.375)
     bands: tuple[str, ...] = ("red", "green", "blue")
     gsd_range_m: tuple[float, float] | None = None
-    calibration: None = None  # scores are the network's own
+    calibration: Calibration | None = None
     training_scenes: tuple[SceneRecord, ...] = ()
 
     def __post_init__(self) -> None:
@@ -50,4 +52,5 @@ class ModelInfo:
             key: tuple(value) if isinstance(value, list) else value for key, value in json.loads(text).items()
         }
         values["training_scenes"] = tuple(SceneRecord(*scene) for scene in values["training_scenes"])
+        values["calibration"] = values["calibration"] and Calibration.from_dict(values["calibration"])
         return cls(**values)

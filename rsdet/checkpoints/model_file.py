@@ -9,12 +9,12 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from rsdet.checkpoints import published
+from rsdet.checkpoints.calibration import Calibration
 from rsdet.checkpoints.info import FORMAT_VERSION, ModelInfo
 from rsdet.errors import ModelError, SettingsError
 from rsdet.files import PathLike, staged
-from rsdet.models.architectures import ARCHITECTURES, SMALL, Network, build_detector
+from rsdet.models.architectures import Network, build_detector
 
-BUNDLED = SMALL
 _VERSION_KEY, _INFO_KEY = "rsdet_format_version", "rsdet"
 
 
@@ -25,20 +25,8 @@ class Model:
     info: ModelInfo
 
 
-def model_path(source: PathLike | None) -> Path:
-    if source is None or source == BUNDLED:
-        package = Path(__file__).parents[1]
-        # A wheel carries the weights inside the package; a checkout has them beside it.
-        folder = package / "weights" if (package / "weights").is_dir() else package.parent / "weights"
-        return folder / f"{BUNDLED}.safetensors"
-    if source in ARCHITECTURES and not Path(source).exists():
-        raise ModelError(f"No weights for {source} come with rsdet; give the path of a model file, or use {BUNDLED}.")
-    return Path(source, "model.safetensors") if Path(source).is_dir() else Path(source)
-
-
-def load_model(source: PathLike | None = None) -> Model:
-    """The bundled model, a model file, a training run's folder, or a detector in the authors' layout."""
-    path = model_path(source)
+def open_model(path: Path) -> Model:
+    """One of our files, or a detector in its authors' layout."""
     _, info, tensors = read_weights(path)
     if info is None:
         raise ModelError(
@@ -51,12 +39,23 @@ def load_model(source: PathLike | None = None) -> Model:
     except SettingsError as error:
         raise ModelError(f"{path} is a {info.architecture} model, which this rsdet lacks; upgrade rsdet.") from error
     fill(detector, tensors, path)
-    return Model(BUNDLED if source in (None, BUNDLED) else str(source), detector.eval(), info)
+    return Model(str(path), detector.eval(), info)
+
+
+def read_calibration(source: PathLike) -> Calibration:
+    """From its own file, or from a model file that carries one."""
+    path = Path(source)
+    if path.suffix.lower() != ".safetensors":
+        return Calibration.load(path)
+    info = read_weights(path).info
+    if info is None or info.calibration is None:
+        raise ModelError(f"{path} carries no calibration; make one with `rsdet calibrate`.")
+    return info.calibration
 
 
 def read_weights(path: Path) -> published.Weights:
     if not path.is_file():
-        raise ModelError(f"{path} does not exist; check the path of the model file.")
+        raise ModelError(f"{path} does not exist; check the path, or use a name from `rsdet models list`.")
     try:
         with path.open("rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"

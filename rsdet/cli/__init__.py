@@ -7,12 +7,13 @@ from typing import Annotated
 import typer
 
 import rsdet
-from rsdet.cli import detect, eval, split, train
+from rsdet.cli import calibrate, detect, ensemble, eval, models, split, train
 from rsdet.errors import RsdetError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (detect.detect, split.split, train.train, eval.eval):
+for command in (detect.detect, split.split, train.train, eval.eval, calibrate.calibrate, ensemble.ensemble):
     app.command(no_args_is_help=True)(command)
+app.add_typer(models.app, name="models")
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,41 +1,33 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import rsdet
 from rsdet.cli import options
+from rsdet.cli.inference import parsed, with_inference_flags
 from rsdet.cli.tables import print_table
 from rsdet.evaluation import wording
 
 
+@with_inference_flags
 def eval(
     data: Annotated[list[str] | None, typer.Argument(help="A dataset, or rasters with --labels.")] = None,
     dataset: options.Dataset = None,
-    split: Annotated[str | None, typer.Option(help="[default: val, else test]")] = None,
+    split: options.Split = None,
     labels: options.Labels = None,
     class_field: options.ClassField = None,
     aoi: options.LabelledArea = None,
-    model: options.Model = None,
-    detections: Annotated[
-        str | None, typer.Option(metavar="PATH", help="A folder or zip of Task1 files, or a layer from detect.")
-    ] = None,
+    detections: options.Detections = None,
     classes: options.Classes = None,
     metric: Annotated[str, typer.Option(help="voc07 (11 points) or voc12 (all points).")] = "voc07",
-    include_trained: Annotated[
-        bool, typer.Option("--include-trained", help="Also score scenes that the model was trained on.")
-    ] = False,
+    include_trained: options.IncludeTrained = False,
     json: Annotated[Path | None, typer.Option(help="Write every figure, and the protocol.")] = None,
     report: Annotated[Path | None, typer.Option(help="Write an HTML page with curves and pictures.")] = None,
     errors: Annotated[Path | None, typer.Option(help="Write a layer of hits, misses and false alarms.")] = None,
     submission: Annotated[Path | None, typer.Option(help="Write the DOTA or FAIR1M server's zip.")] = None,
-    gsd: options.Gsd = None,
-    bands: options.Bands = None,
-    min_score: Annotated[float, typer.Option(help="Lowest score that the model reports.")] = 0.05,
-    tile: options.Tile = 1024,
-    overlap: options.Overlap = None,
-    device: options.Device = "auto",
-    precision: options.Precision = "auto",
+    min_score: options.LowestReported = 0.05,
+    **inference: Any,
 ) -> None:
     """Score a model, or saved detections, by a benchmark's own protocol.
 
@@ -50,7 +42,6 @@ def eval(
         labels=labels,
         class_field=class_field,
         aoi=aoi,
-        model=model,
         detections=detections,
         classes=options.listed(classes, str, "--classes"),
         metric=metric,
@@ -59,14 +50,9 @@ def eval(
         report=report,
         errors=errors,
         submission=submission,
-        gsd=gsd,
-        bands=options.listed(bands, int, "--bands"),
         min_score=min_score,
-        tile=tile,
-        overlap=overlap,
-        device=device,
-        precision=precision,
         progress=True,
+        **parsed(inference),
     )
     if summary:
         for table in (

@@ -19,19 +19,23 @@ Dataset = Annotated[
 Labels = Annotated[str | None, typer.Option(metavar="LAYER", help="Polygons drawn over the rasters named as DATA.")]
 ClassField = Annotated[str | None, typer.Option(help="The field of --labels that holds the class.")]
 LabelledArea = Annotated[str | None, typer.Option("--aoi", metavar="LAYER", help="Where --labels is complete.")]
-Model = Annotated[
-    str | None,
-    typer.Option(metavar="NAME|FILE", help="A model file, or the authors' .pth. [default: the bundled model]"),
+Split = Annotated[str | None, typer.Option(help="[default: val, else test]")]
+Detections = Annotated[
+    str | None, typer.Option(metavar="PATH", help="A folder or zip of Task1 files, or a layer from detect.")
 ]
+IncludeTrained = Annotated[
+    bool, typer.Option("--include-trained", help="Also use scenes that the model was trained on.")
+]
+LowestReported = Annotated[float, typer.Option(help="Lowest score that the model reports.")]
+Calibrations = Annotated[list[str] | None, typer.Option(metavar="FILE", help="One for each member, in their order.")]
+Uncalibrated = Annotated[bool, typer.Option("--uncalibrated", help="Pool an ensemble's raw scores.")]
+Merge = Annotated[str, typer.Option(help="nms, as published; vote; or auto: scales vote, and members go by NMS.")]
 Classes = Annotated[str | None, typer.Option(metavar="A,B", help="Only these classes.")]
 Bands = Annotated[str | None, typer.Option(metavar="R,G,B", help="Band numbers, from 1: three, or one for grey.")]
-Gsd = Annotated[float | None, typer.Option(metavar="METRES", help="Ground resolution to run at.")]
-Tile = Annotated[int, typer.Option(help="Largest tile, in pixels.")]
 Overlap = Annotated[
     int | None, typer.Option(help="Pixels that neighbouring tiles share. [default: 200 for tiles of 1024]")
 ]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
-Precision = Annotated[str, typer.Option(help="auto, fp32, bf16 or fp16.")]
 
 
 def listed(text: str | None, kind: Callable[[str], T], flag: str) -> tuple[T, ...] | None:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from rsdet.datasets.labelled import outlines
 from rsdet.errors import SettingsError
-from rsdet.imagery.tiles import Tile, check_tiling, tile_starts
+from rsdet.imagery.tiles import Tile, check_scales, check_tiling, tile_starts
 
 MAX_WINDOWS = 5_000_000
 _MIN_IMAGE_SHARE = 0.6
@@ -33,8 +33,7 @@ class Windowing:
 
     def __post_init__(self) -> None:
         check_tiling(self.tile, self.overlap)
-        if not self.scales or not all(0.125 <= scale <= 4 for scale in self.scales):
-            raise SettingsError("--scales needs values from 0.125 to 4, such as 0.5,1,1.5.")
+        check_scales(self.scales)
 
     def windows(self, region: Tile) -> tuple[list[SplitWindow], int]:
         """A region's windows by size, x and y, and how many more were mostly padding."""

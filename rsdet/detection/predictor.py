@@ -65,6 +65,3 @@ class Predictor:
         found = self.detector.predict(images.to(PRECISIONS[self.precision]), sizes, min_score=min_score)[0]
         scale = found.boxes.new_tensor([*original / size, *original / size, 1])
         return Detections(found.boxes * scale, found.scores, found.labels)
-
-    def __str__(self) -> str:
-        return f"Model: {self.name}, on {self.device} in {self.precision}. Terms: {self.info.terms}."

@@ -1,9 +1,11 @@
 """`rsdet.detect`: from rasters to a layer of objects."""
 
+import functools
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Unpack
 
 import numpy as np
 import torch
@@ -11,12 +13,12 @@ from geopandas import GeoDataFrame
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from rsdet.checkpoints.model_file import load_model
 from rsdet.classes import ClassList
 from rsdet.datasets.layers import Area, missed_raster
+from rsdet.detection.engine import Engine
 from rsdet.detection.journal import Journal
-from rsdet.detection.predictor import Predictor, TileDetector
-from rsdet.detection.sweep import Sweep, SweepSettings
+from rsdet.detection.options import InferenceOptions
+from rsdet.detection.sweep import Sweep
 from rsdet.errors import RasterError, SettingsError
 from rsdet.files import PathLike, as_list, check_writable, file_name_part
 from rsdet.geometry.boxes import corners
@@ -40,62 +42,50 @@ def detect(
     scenes: PathLike | Sequence[PathLike],
     out: PathLike | None = None,
     *,
-    model: PathLike | TileDetector | None = None,
-    gsd: float | None = None,
-    bands: Sequence[int] | None = None,
     crs: str | None = None,
     aoi: PathLike | None = None,
     classes: Sequence[str] | None = None,
     min_score: float = 0.3,
-    tile: int = 1024,
-    overlap: int | None = None,
     preview: PathLike | None = None,
-    device: str = "auto",
-    precision: str = "auto",
     progress: bool = False,
+    **inference: Unpack[InferenceOptions],
 ) -> GeoDataFrame:
     """Finds objects in rasters, folders of rasters or URLs, and writes them to `out` if it is given.
 
     The result has one polygon for each object, in the first scene's CRS, with `class`, `score`,
     `length_m`, `width_m`, `azimuth` and `scene`. With `out`, an interrupted call resumes.
     """
-    settings = SweepSettings(min_score, tile, overlap, gsd)
     sources = find_rasters(as_list(scenes))
     if not sources:
         raise SettingsError("No scene was named; give at least one raster.")
-    detector = model if isinstance(model, TileDetector) else Predictor(load_model(model), device, precision)
-    wanted = _wanted_labels(classes, detector.classes)
+    engine = Engine(min_score, **inference)
+    engine.listen_below_min_score()
+    wanted = _wanted_labels(classes, engine.classes.names)
     area = Area(aoi) if aoi else None
-    plans = _plan(sources, bands, crs, detector, settings, area)
+    plans = _plan(sources, crs, engine, area)
     pictures = _picture_paths(preview, list(plans))
     if out is not None:
         check_layer_path(Path(out))
     for path in (*([] if out is None else [Path(out)]), *pictures.values()):
         check_writable(path, [*sources.values(), aoi])
-    log.info("%s", detector)
+    engine.announce()
 
     with ExitStack() as stack:
         journal = None if out is None else stack.enter_context(Journal(Path(out)))
         bar = stack.enter_context(tqdm(total=sum(plans.values()), unit="tile", disable=None if progress else True))
         layers = []
         for name in plans:
-            with Scene(sources[name], bands=bands, crs=crs) as scene:
-                sweep = Sweep(scene, detector, settings, area.on(scene) if area else None)
-                log.info("%s", sweep.view)
-                picture = Preview(sweep.tiles) if pictures else None
-
-                def on_tile(tile: Tile, pixels: NDArray[np.uint8] | None, picture: Preview | None = picture) -> None:
-                    bar.update()
-                    if picture and pixels is not None:
-                        picture.paste(tile, pixels)
-
-                found = _for_the_map(sweep.run(journal, on_tile), wanted, min_score)
-                quads = corners(found.boxes).numpy()
-                names = np.array(detector.classes, object)[found.labels.numpy()]
-                fields = {"class": names, "score": found.scores.numpy().round(4)}
-                layers.append(features(scene.ground.to_map(sweep.view.to_raster(quads)), fields, name, scene.ground))
+            with Scene(sources[name], bands=engine.bands, crs=crs) as scene:
+                sweeps = engine.sweeps(scene, area.on(scene) if area else None)
+                view, picture = sweeps[0].view, Preview(sweeps[0].tiles) if pictures else None
+                log.info("%s", view)
+                found = engine.find(sweeps, journal, functools.partial(_on_tile, bar, sweeps[0], picture))
+                found = _for_the_map(found, wanted, min_score)
+                quads, names = corners(found.boxes).numpy(), np.array(engine.classes.names, object)
+                fields = {"class": names[found.labels.numpy()], "score": found.scores.numpy().round(6)}
+                layers.append(features(scene.ground.to_map(view.to_raster(quads)), fields, name, scene.ground))
                 if picture:
-                    picture.save(pictures[name], quads, found.labels.numpy(), detector.classes)
+                    picture.save(pictures[name], quads, found.labels.numpy(), engine.classes.names)
         if journal and journal.reused:
             log.info("Reused %s tiles from an interrupted run.", f"{journal.reused:,}")
         layer = combine(layers)
@@ -104,21 +94,22 @@ def detect(
     return layer
 
 
-def _plan(
-    sources: dict[str, str],
-    bands: Sequence[int] | None,
-    crs: str | None,
-    detector: TileDetector,
-    settings: SweepSettings,
-    area: Area | None,
-) -> dict[str, int]:
+def _on_tile(
+    bar: tqdm, shown: Sweep, picture: Preview | None, sweep: Sweep, tile: Tile, pixels: NDArray[np.uint8] | None
+) -> None:
+    bar.update()
+    if picture and sweep is shown and pixels is not None:
+        picture.paste(tile, pixels)
+
+
+def _plan(sources: dict[str, str], crs: str | None, engine: Engine, area: Area | None) -> dict[str, int]:
     """Each scene's number of tiles. Opening them all first finds a bad one before the work, not after."""
     plans, placed, unplaced = {}, list[Scene](), list[Scene]()
     for name, source in sources.items():
-        with Scene(source, bands=bands, crs=crs) as scene:
+        with Scene(source, bands=engine.bands, crs=crs) as scene:
             inside = area.on(scene) if area else None
             if inside is None or inside.area:
-                plans[name] = len(Sweep(scene, detector, settings, inside).tiles)
+                plans[name] = sum(len(sweep.tiles) for sweep in engine.sweeps(scene, inside))
                 (placed if scene.ground.crs else unplaced).append(scene)
     if area and not plans:
         raise missed_raster(area.source, area.layer, scene)
@@ -146,6 +137,7 @@ def _wanted_labels(classes: Sequence[str] | None, known: Sequence[str]) -> torch
 
 
 def _for_the_map(found: Detections, wanted: torch.Tensor, min_score: float) -> Detections:
+    found = found[found.scores >= min_score]
     if min_score >= _COUNTING_SCORE:
         found = found[rotated_nms(found.boxes, found.scores, _SAME_OBJECT_IOU)]
     return found[wanted[found.labels]]

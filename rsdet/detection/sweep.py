@@ -30,7 +30,7 @@ _READ_AHEAD = 2
 # Tiles report down to this score whatever is asked, since a weak piece may complete a strong one.
 _PIECE_SCORE = 0.1
 
-OnTile = Callable[[Tile, NDArray[np.uint8] | None], object]
+OnTile = Callable[["Sweep", Tile, NDArray[np.uint8] | None], object]
 
 
 @dataclass(frozen=True)
@@ -61,10 +61,15 @@ class Sweep:
     """One scene's tiles. `area`, in the raster's pixels, keeps those that touch it."""
 
     def __init__(
-        self, scene: Scene, detector: TileDetector, settings: SweepSettings, area: shapely.Geometry | None = None
+        self,
+        scene: Scene,
+        detector: TileDetector,
+        settings: SweepSettings,
+        area: shapely.Geometry | None = None,
+        scale: float = 1,
     ) -> None:
         self.detector, self.settings = detector, settings
-        self.view = view = SceneView(scene, gsd_m=settings.gsd_m, gsd_range_m=detector.gsd_range_m)
+        self.view = view = SceneView(scene, gsd_m=settings.gsd_m, gsd_range_m=detector.gsd_range_m, scale=scale)
         self.area = None if area is None else shapely.transform(area, view.from_raster)
         step = settings.tile - settings.overlap_px
         left, top, right, bottom = (0, 0, view.width, view.height) if self.area is None else self.area.bounds
@@ -102,7 +107,7 @@ class Sweep:
                     parts.append(Detections.from_rows(rows + rows.new_tensor([tile.x, tile.y, 0, 0, 0, 0, 0])))
                     frames.append(tile.bounds)
                 if on_tile:
-                    on_tile(tile, pixels)
+                    on_tile(self, tile, pixels)
         tile_of = torch.repeat_interleave(torch.tensor([len(part) for part in parts], dtype=torch.long))
         outlines = torch.tensor(frames, dtype=torch.float64).view(-1, 4)
         size = (self.view.width, self.view.height)

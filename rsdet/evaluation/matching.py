@@ -44,9 +44,9 @@ class Truth:
 
 
 def best_overlaps(
-    found: Results, truth: Truth, *, same_class: bool = True
+    found: Results, truth: Truth, *, same_class: bool = True, min_iou: float = MIN_IOU
 ) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
-    """For each detection, an object's index and their IoU; -1 and 0 where none reaches `MIN_IOU`."""
+    """For each detection, an object's index and their IoU; -1 and 0 where none reaches `min_iou`."""
     best, best_iou = np.full(len(found.score), -1), np.zeros(len(found.score))
     if not len(truth.quads) or not len(best):
         return best, best_iou
@@ -65,7 +65,7 @@ def best_overlaps(
         block = slice(start, start + _DETECTIONS_AT_ONCE)
         detection, target = tree.query(envelopes(found.quads[block], found.scene[block], found.label[block]))
         detection += start
-        possible = _shared_area_bound(found.quads[detection], truth.quads[target]) >= MIN_IOU * truth_area[target] * (
+        possible = _shared_area_bound(found.quads[detection], truth.quads[target]) >= min_iou * truth_area[target] * (
             1 - 1e-9
         )
         detection, target = detection[possible], target[possible]
@@ -73,7 +73,7 @@ def best_overlaps(
         shared = shapely.area(shapely.intersection(own, shapes[target]))
         iou = shared / np.maximum(shapely.area(own) + truth_area[target] - shared, 1e-300)
         order = np.lexsort((-target, iou))  # the last write wins: highest IoU, then first object
-        order = order[iou[order] >= MIN_IOU]
+        order = order[iou[order] >= min_iou]
         best[detection[order]], best_iou[detection[order]] = target[order], iou[order]
 
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from urllib.parse import unquote
 
 import numpy as np
@@ -19,7 +19,11 @@ from rsdet.datasets.labelled import MAX_COORDINATE, LabelledScene, Skipped, mini
 from rsdet.datasets.text import decode, is_number, read_bytes, records
 from rsdet.errors import LabelError
 from rsdet.files import PathLike
+from rsdet.imagery.ground import PIXELS_AS_MAP
 from rsdet.imagery.sources import RASTER_ENDINGS
+
+if TYPE_CHECKING:
+    from pyproj import CRS
 
 MAX_UNPACKED_BYTES = 4 << 30
 _TASK1 = re.compile(r"task1_(.+)\.txt", re.IGNORECASE)
@@ -40,13 +44,56 @@ class Results:
         return replace(self, **{name: getattr(self, name)[chosen] for name in ("scene", "label", "score", "quads")})
 
 
-def read_results(source: PathLike, scenes: Sequence[LabelledScene], skipped: Skipped) -> Results:
-    """From a folder or zip of Task1 files, one such file, or a layer that `detect` wrote."""
+class SavedResults(NamedTuple):
+    """Results as a file has them: `found.scene` counts through `names`, and quads are map coordinates."""
+
+    source: PathLike
+    names: list[str]
+    found: Results
+    crs: "CRS | None"
+    is_layer: bool
+
+
+def read_saved(source: PathLike, skipped: Skipped) -> SavedResults:
+    """From a folder or zip of Task1 files, one such file, or a layer with `class` and `score`."""
     path = Path(source)
-    if path.is_dir() or path.suffix.lower() in (".zip", ".txt"):
-        named, found = _read_task1(path, skipped)
-        return _place(named, found, scenes, path, skipped)
-    return _read_layer(source, scenes, skipped)
+    if not path.is_dir() and path.suffix.lower() not in (".zip", ".txt"):
+        return _read_layer(source)
+    names, found = _read_task1(path, skipped)
+    return SavedResults(source, names, replace(found, quads=found.quads * PIXELS_AS_MAP), None, is_layer=False)
+
+
+def read_results(source: PathLike, scenes: Sequence[LabelledScene], skipped: Skipped) -> Results:
+    """Saved results, in the pixels of labelled scenes."""
+    _, names, found, crs, is_layer = read_saved(source, skipped)
+    if names == [""]:
+        if len(scenes) > 1:
+            raise LabelError(
+                f"{source} does not say which scene each feature is in; add a `scene` field with the image's name."
+            )
+        names = [scenes[0].name]
+    on_map, find = found.quads, _scene_finder(scenes)
+    found = replace(found, quads=on_map * PIXELS_AS_MAP)
+    for number, name in enumerate(names if is_layer else ()):
+        if (index := find(name)) >= 0 and scenes[index].image:
+            from rsdet.datasets.layers import to_raster_pixels
+            from rsdet.imagery.scene import Scene
+
+            own = found.scene == number
+            with Scene(str(scenes[index].image)) as raster:
+                corners = to_raster_pixels(shapely.multipoints(on_map[own]), crs, raster.ground)
+            found.quads[own] = shapely.get_coordinates(corners).reshape(-1, 4, 2)
+        elif index >= 0 and crs:
+            raise LabelError(
+                f"{source} is on the map and the labels are in pixels; put the image {name} with the labels."
+            )
+    return _place(names, found, scenes, source, skipped)
+
+
+def scene_stem(name: str) -> str:
+    """A scene's name as labels have it: without a raster's ending."""
+    stem, dot, ending = unquote(name).rpartition(".")
+    return stem if f"{dot}{ending}".lower() in RASTER_ENDINGS else unquote(name)
 
 
 def _task1_texts(path: Path) -> Iterator[tuple[str, str, str]]:
@@ -109,9 +156,8 @@ def _scene_finder(scenes: Sequence[LabelledScene]) -> Callable[[str], int]:
     indexes = {scene.name.casefold(): index for index, scene in enumerate(scenes)}
 
     def find(name: str) -> int:
-        path = PurePosixPath(unquote(name).casefold())
-        path = path.with_suffix("") if path.suffix in RASTER_ENDINGS else path
-        return indexes.get(name.casefold(), indexes.get(str(path), indexes.get(path.name, -1)))
+        stem = scene_stem(name).casefold()
+        return indexes.get(name.casefold(), indexes.get(stem, indexes.get(stem.rpartition("/")[2], -1)))
 
     return find
 
@@ -161,41 +207,31 @@ def _merge(found: Results, view: NDArray[np.intp]) -> NDArray[np.intp]:
     return torch.cat([own[drop_repeats(everything[own], torch.from_numpy(view)[own])] for own in by_scene]).numpy()
 
 
-def _read_layer(source: PathLike, scenes: Sequence[LabelledScene], skipped: Skipped) -> Results:
-    from rsdet.datasets.layers import column, read_layer, to_raster_pixels
-    from rsdet.imagery.ground import PIXELS_AS_MAP
-    from rsdet.imagery.scene import Scene
+def _read_layer(source: PathLike) -> SavedResults:
+    from rsdet.datasets.layers import column, read_layer  # GeoPandas is slow to import
 
     layer = read_layer(source)
+    crs = layer.crs if column(layer, "length_px") is None else None  # GDAL takes any GeoJSON to be in degrees
     if layer.empty:
-        return Results([], np.zeros(0, int), np.zeros(0, int), np.zeros(0), np.zeros((0, 4, 2)))
-    names, score, scene = column(layer, "class"), column(layer, "score", "confidence"), column(layer, "scene")
-    if names is None or score is None or score.dtype.kind not in "fi" or (scene is None and len(scenes) > 1):
-        raise LabelError(
-            f"{source} needs the fields class, score (a number) and scene; use a layer that `detect` wrote."
+        return SavedResults(
+            source, [], Results([], np.zeros(0, int), np.zeros(0, int), np.zeros(0), np.zeros((0, 4, 2))), crs, True
         )
+    names, score = column(layer, "class", "class_name", "label", "name"), column(layer, "score", "confidence", "conf")
+    if names is None or score is None or score.dtype.kind not in "fi":
+        raise LabelError(f"{source} needs the fields `class` and `score`, a number; rename or add them.")
     for number in np.flatnonzero(names.isna() | score.isna() | layer.geometry.isna() | layer.geometry.is_empty)[:1]:
         raise LabelError(f"{source} feature {number + 1} lacks its class, score or shape; correct or delete it.")
-    stated = np.full(len(layer), scenes[0].name) if scene is None else scene.to_numpy(str)
-    images, image_of = np.unique(stated, return_inverse=True)
-    shapes, find = layer.geometry.to_numpy().copy(), _scene_finder(scenes)
-    in_pixels = column(layer, "length_px") is not None  # GDAL takes any GeoJSON to be in degrees
-    for number, name in enumerate(images):
-        own, index = image_of == number, find(name)
-        if index >= 0 and scenes[index].image:
-            with Scene(str(scenes[index].image)) as raster:
-                shapes[own] = to_raster_pixels(shapes[own], None if in_pixels else layer.crs, raster.ground)
-        elif in_pixels:
-            shapes[own] = shapely.transform(shapes[own], lambda points: points * PIXELS_AS_MAP)
-        elif index >= 0:
-            raise LabelError(
-                f"{source} is on the map and the labels are in pixels; put the image {name} with the labels."
-            )
+    scene = column(layer, "scene")
+    images, image_of = np.unique(np.full(len(layer), "") if scene is None else scene.to_numpy(str), return_inverse=True)
+    shapes = layer.geometry.to_numpy().copy()
+    if crs and crs.is_geographic:  # GeoJSON cuts a box at the antimeridian
+        cut = np.ptp(shapely.bounds(shapes)[:, ::2], axis=1) > 180
+        shapes[cut] = shapely.transform(shapes[cut], lambda points: points + (points < 0) * (360, 0))
     quads = minimum_rectangles(shapes)
     four_sided = shapely.get_num_coordinates(shapes) == 5
     quads[four_sided] = shapely.get_coordinates(shapes[four_sided]).reshape(-1, 5, 2)[:, :4]
     classes = ClassList()
     label = np.array([classes.add(str(name)) for name in names], int)
-    return _place(
-        images.tolist(), Results(classes.names, image_of, label, score.to_numpy(float), quads), scenes, source, skipped
+    return SavedResults(
+        source, images.tolist(), Results(classes.names, image_of, label, score.to_numpy(float), quads), crs, True
     )

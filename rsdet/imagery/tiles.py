@@ -1,6 +1,7 @@
 """Where tiles fall on a picture."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -42,6 +43,11 @@ def check_tiling(tile: int, overlap: int, min_overlap: int = 0) -> None:
         raise SettingsError(
             f"--overlap is {overlap}; give at least {min_overlap} and less than the tile's {tile} pixels."
         )
+
+
+def check_scales(scales: Sequence[float]) -> None:
+    if not scales or not all(0.125 <= scale <= 4 for scale in scales):
+        raise SettingsError("--scales needs values from 0.125 to 4, such as 0.5,1,1.5.")
 
 
 def tile_starts(length: int, tile: int, overlap: int) -> list[int]:

@@ -9,6 +9,7 @@ import pandas as pd
 import shapely
 from geopandas import GeoDataFrame
 from numpy.typing import NDArray
+from pyproj import CRS
 
 from rsdet.imagery.ground import PIXELS_AS_MAP, Earth, Ground, Points
 
@@ -17,9 +18,11 @@ log = logging.getLogger(__name__)
 _WGS84 = "EPSG:4326"
 
 
-def features(quads: Points, fields: Mapping[str, NDArray[Any]], scene: str, ground: Ground | None) -> GeoDataFrame:
+def features(
+    quads: Points, fields: Mapping[str, NDArray[Any]], scene: str | NDArray[np.object_], where: Ground | CRS | None
+) -> GeoDataFrame:
     """`quads` are (N, 4, 2) map coordinates. Sizes are measured between the middles of opposite sides."""
-    crs = ground.crs if ground else None
+    ground, crs = (where, where.crs) if isinstance(where, Ground) else (None, where)
     middles = (quads + np.roll(quads, -1, 1)) / 2
     if crs:
         azimuths, sides = Earth(crs).between(middles[:, :2], middles[:, 2:])
@@ -33,7 +36,7 @@ def features(quads: Points, fields: Mapping[str, NDArray[Any]], scene: str, grou
         f"length_{unit}": sides.max(1).round(3),
         f"width_{unit}": sides.min(1).round(3),
         "azimuth": (azimuths[np.arange(len(quads)), sides.argmax(1)] % 180).round(2) % 180,
-        "scene": pd.Series([scene] * len(quads), dtype=str),
+        "scene": pd.Series(scene, range(len(quads)), dtype=str),
     }
     return GeoDataFrame(table, geometry=shapely.polygons(quads), crs=crs)
 

@@ -116,6 +116,7 @@ def train(
         info = replace(
             info,
             classes=tuple(names.names),
+            calibration=None,
             terms="; ".join(filter(None, [terms, f"starting weights: {info.terms}" if start.info else None]))
             or info.terms,
             gsd_range_m=gsd_range or _gsd_range(library.gsds_m),

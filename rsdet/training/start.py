@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 
 from rsdet.checkpoints.info import ModelInfo
-from rsdet.checkpoints.model_file import fill, model_path, read_weights
+from rsdet.checkpoints.model_file import fill, read_weights
+from rsdet.checkpoints.store import model_path
 from rsdet.classes import ClassList
 from rsdet.errors import SettingsError, TrainingError
 from rsdet.files import PathLike

@@ -1,0 +1,83 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import rsdet
+from rsdet.cli.tables import print_table
+
+app = typer.Typer(rich_markup_mode=None)
+
+
+@app.callback(invoke_without_command=True)
+def models(context: typer.Context) -> None:
+    """List, describe, fetch and convert models.
+
+    \b
+    Example:
+      rsdet models pull strip-rcnn-s-dota
+    """
+    if context.invoked_subcommand is None:
+        list_models()
+
+
+@app.command("list")
+def list_models() -> None:
+    """Show the bundled model and the published ones.
+
+    \b
+    Example:
+      rsdet models list
+    """
+    rows = [
+        (
+            model["name"] + " *" * bool(model["file"]),
+            str(len(model["classes"]) or ("backbone" if model["architecture"] else "unknown")),
+            str(model["size_mb"] or ""),
+            f"{model['accuracy']} ({model['measured_by']})" if model["accuracy"] else "",
+            model["terms"].partition(" (")[0],
+        )
+        for model in rsdet.list_models()
+    ]
+    print_table(("name", "classes", "MB", "mAP50 (measured by)", "terms"), rows, text_columns=(0, 3, 4))
+    print("\n* On this machine. The others are fetched on first use.")
+
+
+@app.command()
+def info(model: Annotated[str | None, typer.Argument(metavar="[NAME|FILE]")] = None) -> None:
+    """Show a model's classes, terms and range of resolution.
+
+    \b
+    Example:
+      rsdet models info run/model.safetensors
+    """
+    for key, value in rsdet.model_info(model).items():
+        shown = ", ".join(map(str, value)) if isinstance(value, list | tuple) else value
+        print(f"{key}: {'none' if shown is None else shown}")
+
+
+@app.command()
+def pull(names: Annotated[list[str], typer.Argument(help="Names from `rsdet models list`.")]) -> None:
+    """Download published models into the cache.
+
+    \b
+    Example:
+      rsdet models pull strip-rcnn-s-dota
+    """
+    for name in names:
+        print(rsdet.pull_model(name))
+
+
+@app.command("import")
+def import_model(
+    file: Annotated[Path, typer.Argument(help="A .pth in its authors' layout.")],
+    out: Annotated[Path | None, typer.Option(help="Write it as an rsdet model file.")] = None,
+    name: Annotated[str | None, typer.Option(help="Store it in the cache as this published model.")] = None,
+) -> None:
+    """Convert a checkpoint, or store one that was fetched by hand.
+
+    \b
+    Example:
+      rsdet models import strip_rcnn_s_dota.pth --name strip-rcnn-s-dota
+    """
+    print(rsdet.import_model(file, out, name=name))

@@ -1,0 +1,1 @@
+"""Calibrating detectors, and fusing their saved results."""

@@ -1,0 +1,138 @@
+"""What is being judged, from a model or from saved results, set against the labels that count."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+import shapely
+
+from rsdet.classes import ClassList
+from rsdet.datasets.labelled import Dataset, LabelledScene
+from rsdet.datasets.layouts import LAYOUTS
+from rsdet.datasets.loading import LabelSource, default_location
+from rsdet.detection.options import InferenceOptions
+from rsdet.errors import LabelError, SettingsError
+from rsdet.evaluation.matching import Truth
+from rsdet.evaluation.results import Results, read_results
+from rsdet.files import PathLike, as_list
+
+
+class Comparison(NamedTuple):
+    """Detections and objects with the same scene and class numbers."""
+
+    scenes: list[LabelledScene]
+    found: Results
+    truth: Truth
+    not_scored: dict[str, list[str]]  # classes, by reason
+
+
+@dataclass(frozen=True)
+class Candidate:
+    scenes: list[LabelledScene]
+    found: Results
+    description: str
+    known_classes: Sequence[str] | None = None  # saved results do not say
+    trained_on: list[str] = field(default_factory=list)
+
+    def against(self, source: Dataset, classes: Sequence[str] | None, include_trained: bool) -> Comparison:
+        """Without training scenes, unlabelled classes, or detections where nobody labelled."""
+        scenes = self.scenes if include_trained else _without(self.scenes, set(self.trained_on))
+        position = {id(scene): index for index, scene in enumerate(scenes)}
+        index = np.array([position.get(id(scene), -1) for scene in self.scenes])[self.found.scene]
+        for number, scene in enumerate(scenes):
+            if scene.area is not None:
+                own = np.flatnonzero(index == number)
+                index[own[~shapely.intersects_xy(scene.area, *self.found.quads[own].mean(1).T)]] = -1
+        scored, not_scored = _scored_classes(source, scenes, self, classes)
+        label = np.array([scored.find(name) for name in self.found.classes], int)[self.found.label]
+        found = replace(self.found, classes=scored.names, scene=index, label=label).keep((index >= 0) & (label >= 0))
+        return Comparison(scenes, found, Truth.of(scenes, scored, LAYOUTS[source.layout]), not_scored)
+
+
+def load_labels(
+    data: PathLike | Sequence[PathLike] | None, source: LabelSource, split: str | None, prefer_test: bool = False
+) -> Dataset:
+    paths = as_list(data) if data else [default_location(source.dataset)]
+    if len(paths) > 1 and not source.labels:
+        raise SettingsError("Scoring follows one protocol; give one dataset at a time.")
+    return source.load(
+        paths, [split] if split else ["test", "val"] if prefer_test else ["val", "test"], exact=bool(split)
+    )[0]
+
+
+def obtain_results(
+    source: Dataset,
+    detections: PathLike | None,
+    min_score: float,
+    inference: InferenceOptions,
+    *,
+    run_all: bool,
+    progress: bool,
+) -> Candidate:
+    """`run_all` runs a model on the scenes that it was trained on too."""
+    if detections:
+        if given := [name for name in ("model", "calibration", "scales", "flip", "gsd") if inference.get(name)]:
+            raise SettingsError(
+                f"--detections are finished results, so --{given[0]} cannot apply; give only one of them."
+            )
+        candidate = Candidate(source.scenes, read_results(detections, source.scenes, source.skipped), str(detections))
+    else:
+        # Here and not above, because scoring saved results takes less time than importing torch.
+        from rsdet.datasets.identity import TrainingScenes
+        from rsdet.detection.engine import Engine
+        from rsdet.evaluation.predictions import predict_scenes
+
+        engine, scenes = Engine(min_score, LAYOUTS[source.layout].fit_px, **inference), source.with_images()
+        training = TrainingScenes(record for info in engine.infos if info for record in info.training_scenes)
+        trained_on = {scene.name for scene in scenes if training.includes(scene, source.split)}
+        scenes = scenes if run_all else _without(scenes, trained_on)
+        found = predict_scenes(scenes, engine, progress)
+        candidate = Candidate(scenes, found, str(engine), engine.classes.names, sorted(trained_on))
+    source.skipped.report()
+    return candidate
+
+
+def _without(scenes: list[LabelledScene], trained_on: set[str]) -> list[LabelledScene]:
+    fresh = [scene for scene in scenes if scene.name not in trained_on]
+    if not fresh:
+        raise LabelError(
+            f"The model was trained on all {len(scenes):,} scenes here, such as {scenes[0].name}; score it on "
+            "others, or add --include-trained."
+        )
+    return fresh
+
+
+def _scored_classes(
+    source: Dataset, scenes: list[LabelledScene], candidate: Candidate, wanted: Sequence[str] | None
+) -> tuple[ClassList, dict[str, list[str]]]:
+    """The classes to score, and the others by the reason that they are not."""
+    counts_all = not LAYOUTS[source.layout].devkit_rules
+    present = ClassList(name for scene in scenes for name in scene.classes[(scene.difficult == 0) | counts_all])
+    everything = ClassList([*source.classes, *present.names, *candidate.found.classes])
+    for name in wanted or ():
+        if name not in everything:
+            raise SettingsError(
+                f"Neither labels nor detections have {name!r}; choose from {', '.join(everything.names)}."
+            )
+    complete, known = ClassList(source.classes), ClassList(candidate.known_classes or everything.names)
+    scored, not_scored = ClassList(), dict[str, list[str]]()
+    asked = ClassList(wanted or everything.names)
+    for name in (name for name in everything.names if name in asked):
+        if name not in known:
+            reason = "the model does not know them" if name in present else None
+        elif name not in complete:
+            reason = "the dataset does not label them" + (" all" if name in present else "")
+        elif name not in present:
+            reason = "no object of theirs counts here"
+        else:
+            scored.add(name)
+            continue
+        if reason:
+            not_scored.setdefault(reason, []).append(name)
+    if not scored.names:
+        raise LabelError(
+            f"{source.path} has objects of {', '.join(present.names) or 'no class'}, and none can be scored against "
+            f"{', '.join(wanted or known.names)}; rename the classes to match, or train a model for them."
+        )
+    return scored, not_scored
