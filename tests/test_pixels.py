@@ -146,7 +146,7 @@ def test_a_mosaics_gaps_are_skipped_and_its_members_joined(tmp_path):
         )
     band = f'<VRTRasterBand dataType="Byte" band="1">{sources}</VRTRasterBand>'
     (tmp_path / "mosaic.vrt").write_text(f'<VRTDataset rasterXSize="50000" rasterYSize="50000">{band}</VRTDataset>')
-    (found,) = rsdet.detect(tmp_path / "mosaic.vrt", model=BlobDetector()).geometry
+    (found,) = rsdet.detect(tmp_path, model=BlobDetector()).geometry
     assert found.centroid.coords[0] == pytest.approx((40_200, -30_100), abs=0.2)
 
 

@@ -152,3 +152,13 @@ def test_a_cut_object_is_taught_as_its_visible_part():
     labels = Targets(boxes, torch.tensor([0, 0]), torch.tensor([True]), torch.zeros(0, 5))
     taught = View(np.array([50.0, 50]), 1, 0, False, 100).targets(labels, torch.tensor([False]))
     assert taught.boxes.tolist() == [pytest.approx([80, 50, 40, 10, 0], abs=1)] and len(taught.unsure) == 1
+
+
+@pytest.mark.parametrize("architecture", ["strip-rcnn-n", "ha-rdet-x101", "lsknet-t"])
+def test_a_step_in_mixed_precision_is_finite(data, tmp_path, monkeypatch, caplog, architecture):
+    monkeypatch.setattr(loop, "mixed_precision", lambda device: torch.autocast("cpu", torch.bfloat16))
+    monkeypatch.setattr(loop, "build_optimisers", lambda *_: [])
+    monkeypatch.setattr(loop.Trainer, "save", lambda trainer: saved.append(trainer._losses))
+    saved = []
+    rsdet.train(data, tmp_path / "run", model=architecture, start_from="scratch", steps=1, **QUICK)
+    assert math.isfinite(saved[0]["roi_class"][0]) and "skipped" not in caplog.text

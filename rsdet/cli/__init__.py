@@ -1,5 +1,6 @@
 """The command line. Each command parses, calls the function of its name, and prints."""
 
+import io
 import logging
 import sys
 from typing import Annotated
@@ -42,6 +43,8 @@ class _AboveProgressBars(logging.Handler):
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a class name must not crash a terminal that lacks its letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("rsdet")
     logger.setLevel(logging.INFO)
     logger.handlers = [_AboveProgressBars()]

@@ -47,7 +47,10 @@ def read(source: Path, skipped: Skipped, split: str | None) -> tuple[list[Labell
     place = str(path)
     try:
         content = json.loads(read_text(path))
-        names = {str(category["id"]): str(category["name"]).strip() for category in content["categories"]}
+        names = {str(category["id"]): category["name"] for category in content["categories"]}
+        if any(name is None or not str(name).strip() for name in names.values()):
+            raise ValueError("a category has no name")
+        names = {key: str(name).strip() for key, name in names.items()}
         objects: dict[str, list[LabelledObject]] = {str(image["id"]): [] for image in content["images"]}
         if len(objects) != len(content["images"]):
             raise ValueError("two images share an id")

@@ -59,6 +59,8 @@ class LabelSource:
             root = root.parent
         root = unwrapped(root)
         available = splits_of(root)
+        if available and xml_labels.splits(root):  # HRSC2016 and DIOR-R train on trainval and score on test
+            wanted = sorted(wanted, key=lambda name: name not in ("trainval", "test"))
         own_name = split_name(root.resolve().name)
         split = next((name for name in map(split_name, wanted) if name in available), None)
         if split is None and (available or (exact and own_name != split_name(wanted[0]))):

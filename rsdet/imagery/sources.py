@@ -43,9 +43,14 @@ def display_name(source: str) -> str:
     return re.sub(r"//[^/]*@", "//", source.partition("?")[0]) if is_remote(source) else source
 
 
-def rasters_in(folder: Path, pattern: str = "*") -> list[Path]:
-    paths = folder.glob(pattern)
-    return sorted(path for path in paths if path.suffix.lower() in RASTER_ENDINGS and not path.name.startswith("."))
+def _rasters_under(folder: Path) -> list[Path]:
+    """A mosaic stands for its members, whose objects would otherwise be counted twice."""
+    paths = sorted(path for path in folder.rglob("[!.]*") if path.suffix.lower() in RASTER_ENDINGS)
+    members: set[Path] = set()
+    for mosaic in (path for path in paths if path.suffix.lower() == ".vrt"):
+        with open_raster(str(mosaic)) as raster:
+            members |= {Path(file).resolve() for file in raster.files} - {mosaic.resolve()}
+    return [path for path in paths if path.resolve() not in members]
 
 
 def find_rasters(sources: Iterable[str | os.PathLike[str]]) -> dict[str, str]:
@@ -55,7 +60,7 @@ def find_rasters(sources: Iterable[str | os.PathLike[str]]) -> dict[str, str]:
         if is_remote(source):
             found[source] = source
             continue
-        paths = rasters_in(Path(source), "**/*") if Path(source).is_dir() else [Path(source)]
+        paths = _rasters_under(Path(source)) if Path(source).is_dir() else [Path(source)]
         if not paths:
             raise RasterError(f"{source} holds no raster; name a file, or a folder of GeoTIFF, JPEG 2000, PNG or JPEG.")
         found |= {Path(os.path.abspath(path)).as_posix(): str(path) for path in paths}

@@ -27,7 +27,7 @@ def strip_rcnn_n(classes: int) -> Detector:
     return Detector(
         backbone=mobilenet.MobileNet(),
         neck=FeaturePyramid(mobilenet.WIDTHS, 64, norm=True),
-        rpn=OrientedRpn(64, anchor_scale=4, min_objectness=0.05),
+        rpn=OrientedRpn(64, anchor_scale=4, min_objectness=0.2),
         head=StripHead(64, 256, classes),
     )
 

@@ -51,6 +51,8 @@ class Detector(nn.Module):
     def predict(
         self, images: Tensor, sizes: Sequence[Size], *, min_score: float = 0.05, budget: int = 2000
     ) -> list[Detections]:
+        if self.rpn.min_objectness:  # which already keeps the proposals few, so a second attempt is spared
+            budget *= 8
         maps = self.features(images)
         attempt = functools.partial(self._attempt, maps, self.rpn(maps, sizes), min(min_score, CONFIDENT))
         return [with_room_for_all(functools.partial(attempt, *pair), budget, min_score) for pair in enumerate(sizes)]

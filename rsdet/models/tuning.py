@@ -13,7 +13,7 @@ from rsdet.models.stripnet import StripBlock
 from rsdet.models.winograd import WinogradConv
 
 _BAND_VALUES = 1 << 21  # of an MLP's hidden map, which then stays in a CPU's cache
-_NARROWEST_WINOGRAD = 128
+_NARROWEST_WINOGRAD = 64
 # Larger blocks are faster and round more, so deep stacks of layers keep to blocks of 4.
 _WINOGRAD_BLOCKS = {"neck": 6, "rpn": 6, "head": BINS}
 

@@ -79,6 +79,10 @@ def train(
         raise TrainingError(f"{run} holds no run to resume; check the path, or leave --resume out.")
     if resuming:
         settings, info = _read_settings(run)
+        if steps not in (None, settings.steps) or (time is not None and _seconds(time) != settings.seconds):
+            raise SettingsError(
+                f"{run} keeps the schedule that it began with; to train longer, start a new run with --from {run}."
+            )
         start, classes, gsd_range = Start(settings.architecture, SCRATCH), info.classes, settings.gsd_range_m
     else:
         start = Start(model, start_from)
@@ -134,7 +138,9 @@ def train(
     trainer = Trainer(detector, info, settings, run, chosen_device)
     if resuming:
         trainer.restore()
-        log.info("Resuming at step %d, %.0f%% through.", trainer.step, 100 * trainer.progress)
+        log.info(
+            "Resuming at step %d, %.0f%% through, with the run's saved settings.", trainer.step, 100 * trainer.progress
+        )
     is_round = torch.tensor([name in ClassList(ROUND_CLASSES) for name in names.names])
     trainer.fit(CropSampler(scenes, is_round, settings), progress)
     return run / MODEL_FILE
