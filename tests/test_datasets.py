@@ -298,3 +298,26 @@ def test_two_tools_labels_of_the_same_planes_agree(shared):
     rotated = load(shared / "data/native/coco-rotated", "train").with_images()
     for ours, theirs in zip(rotated, load(shared / "data/native/rolabelimg").scenes, strict=False):
         assert iou(shapely.polygons(ours.quads)[:, None], shapely.polygons(theirs.quads)).max(1).min() > 0.999
+
+
+def test_a_dissolved_layer_on_an_undefined_grid_gives_each_part(raster, tmp_path):
+    shape = on_map(shapely.MultiPolygon([polygon(*BOX), polygon(220, 150, 30, 10, 0)]))
+    fields = {"class": [None], "class_id": [4], "difficult": ["Yes"]}
+    undefined = 'LOCAL_CS["Undefined Cartesian SRS",UNIT["metre",1]]'
+    geopandas.GeoDataFrame(fields, geometry=[shape], crs=undefined).to_file(tmp_path / "a.gpkg")
+    (scene,) = load(raster, labels=tmp_path / "a.gpkg").scenes
+    assert scene.classes.tolist() == ["4", "4"] and scene.difficult.tolist() == [1, 1]
+    assert sorted(shapely.area(shapely.polygons(scene.quads))) == pytest.approx([300, 1200], abs=0.5)
+
+
+def test_a_field_that_names_each_object_is_not_taken_for_its_class(raster, tmp_path):
+    names = {"Name": [f"Boat {number}" for number in range(20)]}
+    geopandas.GeoDataFrame(names, geometry=[on_map(polygon(*BOX))] * 20, crs=UTM["crs"]).to_file(tmp_path / "a.gpkg")
+    with pytest.raises(LabelError, match="--class-field"):
+        load(raster, labels=tmp_path / "a.gpkg")
+
+
+def test_a_dataset_is_found_from_inside_its_images(tmp_path, monkeypatch):
+    write_layout(tmp_path, "dota")
+    monkeypatch.chdir(tmp_path / "val/images")
+    assert len(load(".").scenes[0].quads) == 1

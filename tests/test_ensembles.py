@@ -201,3 +201,11 @@ def test_calibration_format_1_opens_and_damage_is_refused(tmp_path):
         path.write_text(json.dumps(content | damage))
         with pytest.raises(ModelError):
             Calibration.load(path)
+
+
+def test_sizes_stay_in_pixels_under_a_world_file(tmp_path):
+    scene = write_raster(tmp_path / "a.tif", planted(200, 200, BOXES[:1]), transform=UTM["transform"])
+    alone = rsdet.detect(scene, tmp_path / "a.gpkg", model=BlobDetector())
+    assert rsdet.ensemble([tmp_path / "a.gpkg"] * 2, uncalibrated=True).length_px[0] == pytest.approx(
+        alone.length_px[0], abs=0.02
+    )

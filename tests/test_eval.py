@@ -233,3 +233,26 @@ def test_training_scenes_are_known_by_name_and_picture(tmp_path):
     assert known.includes(scene("7", 0, side=128), "val") and not known.includes(scene("7", 1), "val")
     assert known.includes(scene("P1", 2), "val") and not known.includes(scene("P2", 0), "val")
     assert not known.includes(scene("7__1024__0___0", 3), "val")
+
+
+@pytest.mark.parametrize("format", ["png", "tif"])
+def test_a_layer_of_results_on_tiles_is_merged_into_its_scene(tmp_path, format):
+    data = write_dota(tmp_path / "val", {"a": [(SQUARE, "target"), ((200, 150, 30, 10, 1), "target")]}, images=False)
+    write_raster(data / "images/a.tif", planted(300, 400, [SQUARE, (200, 150, 30, 10, 1)]), **UTM)
+    rsdet.split(data, tmp_path / "tiles", tile=256, overlap=100, format=format)
+    rsdet.detect(tmp_path / "tiles", tmp_path / "found.gpkg", model=BlobDetector())
+    target = rsdet.eval(data, detections=tmp_path / "found.gpkg")["classes"]["target"]
+    assert (target["ap75"], target["detections"]) == (1, 2)
+
+
+def test_two_dates_of_one_name_are_not_pooled(tmp_path):
+    for year in ("2023", "2024"):
+        write_dota(tmp_path / "dates" / year, {"a": [(SQUARE, "target")]})
+    rsdet.detect(tmp_path / "dates", tmp_path / "found.gpkg", model=BlobDetector())
+    summary = rsdet.eval(tmp_path / "dates/2024", detections=tmp_path / "found.gpkg")
+    assert summary["classes"]["target"]["detections"] == 1
+    assert summary["skipped"] == {"scenes with detections and no labels": ["2023/images/a.png (1)"]}
+
+
+def test_min_score_applies_to_saved_results(case):
+    assert rsdet.eval(case[0], detections=case[1], min_score=0.87)["classes"]["storage-tank"]["detections"] == 1

@@ -203,3 +203,12 @@ def test_aoi_narrower_than_a_tile_yields_its_objects_and_reads_only_its_tiles(tm
     geopandas.GeoSeries([strip], crs=UTM["crs"]).to_crs(4326).to_file(tmp_path / "aoi.geojson")
     layer = rsdet.detect(scene, model=(detector := BlobDetector()), aoi=tmp_path / "aoi.geojson")
     assert len(layer) == 3 and layer.intersects(strip).all() and len(detector.tiles) == 2
+
+
+def test_impossible_georeferencing_is_refused(tmp_path):
+    in_a_line = {"gcps": [GroundControlPoint(step, step, 500_000 + step, 5_000_000) for step in (0, 10, 20)]}
+    for placing in (in_a_line, {"transform": Affine(2e-6, 0, 3, 0, -2e-6, 45)}):
+        with pytest.raises(RasterError):
+            rsdet.detect(
+                write_raster(tmp_path / "a.tif", planted(99, 99, []), crs=UTM["crs"], **placing), model=BlobDetector()
+            )

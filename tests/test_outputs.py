@@ -3,6 +3,7 @@ import json
 import geopandas
 import numpy as np
 import pyogrio
+import pyproj
 import pytest
 import shapely
 from helpers import UTM, BlobDetector, planted, write_raster
@@ -98,3 +99,31 @@ def test_the_preview_of_a_huge_scene_is_bounded_and_shows_the_box(tmp_path):
     picture = np.array(Image.open(tmp_path / "a.png")).astype(int)[:30]
     coloured = np.nonzero(picture[..., 2] - picture[..., 0] > 100)[1]
     assert picture.shape[1] == 4096 and np.percentile(coloured, (0, 100)) == pytest.approx((3082, 3123), abs=2)
+
+
+def test_an_input_layer_is_never_replaced_but_may_gain_a_neighbour(scene, tmp_path):
+    project = tmp_path / "port.gpkg"
+    for name in ("port", "quay"):
+        geopandas.GeoSeries([shapely.box(500_000, 4_999_900, 500_200, 5_000_000)], crs=UTM["crs"]).to_file(
+            project, layer=name
+        )
+    with pytest.raises(OutputError, match="one of the inputs"):
+        rsdet.detect(scene, project, model=BlobDetector(), aoi=f"{project}|layername=port")
+    assert len(rsdet.detect(scene, project, model=BlobDetector(), aoi=f"{project}|layername=quay")) == 8
+
+
+def test_a_pictures_prj_is_read_and_never_replaced(tmp_path):
+    scene = write_raster(tmp_path / "s.png", planted(99, 99, [(50, 50, 40, 10, 0)]), "PNG")
+    (tmp_path / "s.pgw").write_text("0.5\n0\n0\n-0.5\n500000\n5000000\n")
+    (tmp_path / "s.prj").write_text(pyproj.CRS(32631).to_wkt("WKT1_ESRI"))
+    assert rsdet.detect(scene, model=BlobDetector()).length_m[0] == pytest.approx(20, abs=0.01)
+    with pytest.raises(OutputError, match="another file's"):
+        rsdet.detect(scene, tmp_path / "s.shp", model=BlobDetector())
+
+
+@pytest.mark.parametrize("ending", ["png", "jpg"])
+def test_a_folder_run_again_takes_in_no_previews_or_hidden_copies(scene, tmp_path, ending):
+    (tmp_path / ".ipynb_checkpoints").mkdir()
+    (tmp_path / ".ipynb_checkpoints/copy.tif").write_bytes(scene.read_bytes())
+    for name in "ab":
+        assert len(rsdet.detect(tmp_path, model=BlobDetector(), preview=tmp_path / f"{name}.{ending}")) == 8

@@ -62,13 +62,16 @@ def test_palette(tmp_path):
     assert_close(picture(path), np.array([RGB[0], 255 - RGB[0], np.full_like(RGB[0], 7)]), 0)
 
 
-@pytest.mark.parametrize("kind", ["white", "huge", "lowest float", "nan", "alpha", "mask", "undeclared zero"])
+@pytest.mark.parametrize(
+    "kind", ["white", "huge", "lowest float", "nan", "alpha", "mask", "undeclared zero", "undeclared -9999"]
+)
 def test_gaps_are_black_and_leave_the_stretch_alone(tmp_path, kind):
     values, gap, profile = {
         "white": (RGB.copy(), 255, {"nodata": 255}),
         "huge": (RGB.astype(np.uint16) * 4, 65535, {"nodata": 65535}),
         "lowest float": (RGB.astype(np.float32), np.finfo("f").min, {"nodata": float(np.finfo("f").min)}),
         "nan": (RGB.astype(np.float32), np.nan, {}),
+        "undeclared -9999": ((RGB / 255).astype(np.float32), -9999, {}),
         "undeclared zero": (RGB.astype(np.uint16) + 900, 0, {}),
     }.get(kind, (RGB.astype(np.uint16), 9999, {}))
     values[:, *GAP] = gap
@@ -230,3 +233,13 @@ def assert_placed_like_gdal(path, raster):
             with memory.open() as marked, WarpedVRT(marked) as warped:
                 expected, pixel = shapely.Point(warped.xy(*np.mean(np.nonzero(warped.read(1)), 1))), min(warped.res)
     assert layer.geometry[0].centroid.distance(expected) < pixel / 2, path
+
+
+def test_a_vrt_may_stack_bands_of_different_types(tmp_path):
+    bands = ""
+    for index, (dtype, name) in enumerate([("uint8", "Byte"), ("float32", "Float32"), ("uint16", "UInt16")]):
+        write_raster(tmp_path / f"{index}.tif", RGB[index : index + 1].astype(dtype))
+        source = f'<SimpleSource><SourceFilename relativeToVRT="1">{index}.tif</SourceFilename></SimpleSource>'
+        bands += f'<VRTRasterBand dataType="{name}" band="{index + 1}">{source}</VRTRasterBand>'
+    (tmp_path / "a.vrt").write_text(f'<VRTDataset rasterXSize="160" rasterYSize="120">{bands}</VRTDataset>')
+    assert_close(picture(tmp_path / "a.vrt"), RGB)

@@ -163,3 +163,24 @@ def test_tiles_of_one_scene_stay_on_one_side(tmp_path):
         {path.name[:2] for path in (tmp_path / "tiles" / side / "images").iterdir()} for side in ("train", "val")
     )
     assert len(val) == 2 and len(train) == 4 and not train & val
+
+
+def test_objects_outside_the_aoi_are_in_no_tile_and_the_working_directory_can_be_the_output(tmp_path, monkeypatch):
+    west = shapely.box(500_000, 5_949_840, 500_072, 5_950_000)
+    geopandas.GeoSeries([west], crs=32631).to_file(tmp_path / "west.gpkg")
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    counts = rsdet.split(
+        EXAMPLES / "harbour.tif", ".", labels=EXAMPLES / "harbour.geojson", aoi=tmp_path / "west.gpkg", tile=512
+    )
+    assert {name for scene in load(".").scenes for name in scene.classes} == {"ship"}
+    assert counts["objects"] == counts["objects_in_tiles"] + counts["objects_skipped"] > counts["objects_in_tiles"]
+
+
+def test_rasters_that_share_a_stem_keep_their_own_tiles(tmp_path):
+    for name in ("s.tif", "s.tiff"):
+        (tmp_path / name).write_bytes((EXAMPLES / "harbour.tif").read_bytes())
+    counts = rsdet.split(
+        [tmp_path / "s.tif", tmp_path / "s.tiff"], tmp_path / "tiles", labels=EXAMPLES / "harbour.geojson"
+    )
+    assert counts["tiles"] == len(list((tmp_path / "tiles/images").iterdir())) == 2

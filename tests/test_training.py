@@ -162,3 +162,12 @@ def test_a_step_in_mixed_precision_is_finite(data, tmp_path, monkeypatch, caplog
     saved = []
     rsdet.train(data, tmp_path / "run", model=architecture, start_from="scratch", steps=1, **QUICK)
     assert math.isfinite(saved[0]["roi_class"][0]) and "skipped" not in caplog.text
+
+
+def test_the_bands_of_training_are_used_in_detection(cli, data, tmp_path):
+    rsdet.train(data, tmp_path / "run", bands=(3, 2, 1), steps=1, **QUICK)
+    assert (
+        "bands 3,2,1"
+        in cli("detect", data / "val/images", "--model", tmp_path / "run", "--out", tmp_path / "a.gpkg")[2]
+    )
+    assert_one_sentence(cli("train", data, "--out", tmp_path / "run", "--resume", "--epochs", 50), "keeps the schedule")

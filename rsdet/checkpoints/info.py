@@ -24,6 +24,7 @@ class ModelInfo:
     mean: tuple[float, ...] = (123.675, 116.28, 103.53)
     std: tuple[float, ...] = (58.395, 57.12, 57.375)
     bands: tuple[str, ...] = ("red", "green", "blue")
+    band_numbers: tuple[int, ...] | None = None  # if it was trained on chosen bands in place of those
     gsd_range_m: tuple[float, float] | None = None
     calibration: Calibration | None = None
     training_scenes: tuple[SceneRecord, ...] = ()

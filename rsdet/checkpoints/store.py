@@ -110,7 +110,7 @@ def model_info(model: PathLike | None = None) -> dict[str, Any]:
         facts |= {
             "classes": list(info.classes),
             "terms": info.terms,
-            "bands": list(info.bands),
+            "bands": list(info.band_numbers or info.bands),
             "gsd_range_m": info.gsd_range_m,
         }
         facts |= {

@@ -20,7 +20,7 @@ def calibrate(
     aoi: options.LabelledArea = None,
     detections: options.Detections = None,
     include_trained: options.IncludeTrained = False,
-    min_score: options.LowestReported = 0.05,
+    min_score: options.LowestReported = None,
     **inference: Any,
 ) -> None:
     """Learn what IoU a detector's scores stand for, so that it can join an ensemble.
@@ -45,7 +45,7 @@ def calibrate(
         progress=True,
         **parsed(inference),
     )
-    scores = np.array([0.1, 0.3, 0.5, 0.7, 0.9, 0.99])
+    scores = np.linspace(calibration.scores[0], calibration.scores[-1], 6)
     print_table(
         ("score", "IoU"), [(f"{raw:.2f}", f"{iou:.2f}") for raw, iou in zip(scores, calibration(scores), strict=True)]
     )

@@ -26,7 +26,7 @@ def eval(
     report: Annotated[Path | None, typer.Option(help="Write an HTML page with curves and pictures.")] = None,
     errors: Annotated[Path | None, typer.Option(help="Write a layer of hits, misses and false alarms.")] = None,
     submission: Annotated[Path | None, typer.Option(help="Write the DOTA or FAIR1M server's zip.")] = None,
-    min_score: options.LowestReported = 0.05,
+    min_score: options.LowestReported = None,
     **inference: Any,
 ) -> None:
     """Score a model, or saved detections, by a benchmark's own protocol.

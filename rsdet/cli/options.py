@@ -26,7 +26,9 @@ Detections = Annotated[
 IncludeTrained = Annotated[
     bool, typer.Option("--include-trained", help="Also use scenes that the model was trained on.")
 ]
-LowestReported = Annotated[float, typer.Option(help="Lowest score that the model reports.")]
+LowestReported = Annotated[
+    float | None, typer.Option(help="Lowest score to use. [default: 0.05 from a model; all saved]")
+]
 Calibrations = Annotated[list[str] | None, typer.Option(metavar="FILE", help="One for each member, in their order.")]
 Uncalibrated = Annotated[bool, typer.Option("--uncalibrated", help="Pool an ensemble's raw scores.")]
 Merge = Annotated[str, typer.Option(help="nms, as published; vote; or auto: scales vote, and members go by NMS.")]

@@ -16,7 +16,7 @@ _ROWS = {
     "objects": "objects",
     "objects_in_tiles": "  in a tile",
     "objects_in_no_tile": "  in no tile",
-    "objects_skipped": "  unusable",
+    "objects_skipped": "  unusable, or outside --aoi",
 }
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from urllib.parse import unquote
 
 import cv2
 import numpy as np
@@ -25,10 +26,10 @@ class TrainingScenes:
     def __init__(self, records: Iterable[SceneRecord]) -> None:
         self._by_source = defaultdict(list)
         for known in records:
-            self._by_source[source_scene(known.name).casefold()].append(known)
+            self._by_source[_key(known.name)].append(known)
 
     def includes(self, scene: LabelledScene, split: str | None) -> bool:
-        source = source_scene(scene.name).casefold()
+        source = _key(scene.name)
         namesakes = self._by_source.get(source, [])
         sketch = record(scene, split).sketch if any(known.sketch for known in namesakes) else None
         for known in namesakes:
@@ -38,6 +39,11 @@ class TrainingScenes:
             elif not source.isdigit() or split is None or known.split in (split, None, "trainval"):
                 return True
         return False
+
+
+def _key(name: str) -> str:
+    """Without the folders, which a name has only where another scene of its run shared it."""
+    return unquote(source_scene(name)).rpartition("/")[2].casefold()
 
 
 def _sketch(labelled: LabelledScene) -> str | None:

@@ -1,6 +1,8 @@
 """GIS layers over rasters: labels, and areas of interest."""
 
+import logging
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,16 +17,22 @@ from pyproj import CRS, Transformer
 
 from rsdet.datasets.labelled import LabelledScene, Skipped, minimum_rectangles
 from rsdet.errors import LabelError
-from rsdet.files import PathLike
-from rsdet.imagery.ground import Ground
+from rsdet.files import LAYER_MARK, PathLike
+from rsdet.imagery.ground import Ground, on_earth
 from rsdet.imagery.scene import Scene
 
-_CLASS_FIELDS = ("class", "class_name", "classname", "label", "category", "type", "name")
-_SAME_LAYER = "|layername="  # as QGIS writes a layer's source
+log = logging.getLogger(__name__)
+
+_CLASS_FIELDS = ("class", "class_name", "classname", "label", "category", "type", "class_id", "category_id", "name")
 
 
 def read_layer(source: PathLike) -> geopandas.GeoDataFrame:
-    name, _, layer = str(source).partition(_SAME_LAYER)
+    layer = _read_file(source)
+    return layer.set_crs(on_earth(layer.crs), allow_override=True)
+
+
+def _read_file(source: PathLike) -> geopandas.GeoDataFrame:
+    name, _, layer = str(source).partition(LAYER_MARK)
     path = Path(name)
     if not path.exists():
         raise LabelError(f"{path} does not exist; check the path.")
@@ -34,8 +42,8 @@ def read_layer(source: PathLike) -> geopandas.GeoDataFrame:
         if ";" in path.name or "!" in str(path):
             raise LabelError(f"{path} has a ; or ! in its path, where the reader would cut it; rename it.")
         layers = [name for name, geometry in pyogrio.list_layers(path) if geometry]
-        if not layer and len(layers) > 1:
-            raise LabelError(f'{path} has the layers {", ".join(layers)}; choose one as "{path}{_SAME_LAYER}NAME".')
+        if layer not in layers if layer else len(layers) > 1:
+            raise LabelError(f'{path} has the layers {", ".join(layers)}; choose one as "{path}{LAYER_MARK}NAME".')
         if not layers:
             raise ValueError("it has no geometry")
         with warnings.catch_warnings():
@@ -107,7 +115,9 @@ def read(
     names = _class_names(layer, class_field, labels)
     flags = column(layer, "difficult")
     difficult = (
-        np.zeros(len(layer), int) if flags is None else _text(flags).str.lower().isin(["1", "2", "true"]).to_numpy(int)
+        np.zeros(len(layer), int)
+        if flags is None
+        else _text(flags).str.lower().isin(["1", "2", "true", "yes", "y"]).to_numpy(int)
     )
 
     shapes = layer.geometry.to_numpy()
@@ -119,15 +129,24 @@ def read(
         raise LabelError(f"{labels} has no polygon with a class; draw the objects as polygons, or set --class-field.")
 
     scenes, on_a_raster, in_the_area = [], np.zeros(len(layer), bool), np.zeros(len(layer), bool)
+    stems = Counter(name.rpartition(".")[0] for name in rasters)
     for name, source in rasters.items():
+        stem = name.rpartition(".")[0]
         with Scene(source) as scene:
             pixels = to_raster_pixels(shapes[usable], layer.crs, scene.ground)
             here = shapely.intersects(shapely.box(0, 0, scene.width, scene.height), shapely.convex_hull(pixels))
-            chosen = usable[here]
+            # Parts that lie apart are objects of their own, as in a dissolved layer.
+            parts, owner = shapely.get_parts(_join_touching(pixels[here]), return_index=True)
+            chosen = usable[here][owner]
             on_a_raster[chosen] = True
-            quads = _ground_rectangles(pixels[here], scene.ground)
+            quads = _ground_rectangles(parts, scene.ground)
             labelled = LabelledScene(
-                name.rpartition(".")[0], Path(source), quads, names[chosen], difficult[chosen], places[chosen]
+                stem if stems[stem] == 1 else name,
+                Path(source),
+                quads,
+                names[chosen],
+                difficult[chosen],
+                places[chosen],
             )
             if area:
                 complete = area.on(scene)
@@ -161,16 +180,33 @@ def _text(values: pd.Series) -> pd.Series:
 
 
 def _class_names(layer: geopandas.GeoDataFrame, class_field: str | None, source: PathLike) -> np.ndarray:
-    values = column(layer, *([class_field] if class_field else _CLASS_FIELDS))
-    others = [str(name) for name in layer.columns if name != layer.geometry.name]
-    texts = [name for name in others if pd.api.types.is_string_dtype(layer[name].dropna()) and name.lower() != "id"]
-    if values is None and (class_field or texts):
-        raise LabelError(
-            f"{source} has the fields {', '.join(others) or '(none)'}; name its class field with --class-field."
-        )
-    if values is None or (not class_field and (_text(values) == "").all()):  # one kind of object, named by its file
-        return np.full(len(layer), Path(str(source).rpartition(_SAME_LAYER)[2]).stem, object)
-    return np.asarray(_text(values).to_numpy(object))
+    filled = {
+        str(name).strip().lower(): name
+        for name in layer.columns
+        if name != layer.geometry.name and (_text(layer[name]) != "").any()
+    }
+    chosen = next(
+        (filled[name] for name in ([class_field.lower()] if class_field else _CLASS_FIELDS) if name in filled), None
+    )
+    if (
+        chosen is None
+        and not class_field
+        and not any(pd.api.types.is_string_dtype(layer[filled[key]].dropna()) for key in filled.keys() - {"id"})
+    ):
+        return np.full(len(layer), Path(str(source).rpartition(LAYER_MARK)[2]).stem, object)  # one kind of object
+    # A field that differs for nearly every feature names the objects, not their kinds.
+    if chosen is None or (not class_field and layer[chosen].nunique() > max(10, 0.8 * len(layer))):
+        fields = ", ".join(map(str, filled.values())) or "no field"
+        raise LabelError(f"{source} has values in {fields}; name the field that holds the class with --class-field.")
+    log.info("%s: classes are from the field %r.", source, chosen)
+    return np.asarray(_text(layer[chosen]).to_numpy(object))
+
+
+def _join_touching(pixels: np.ndarray) -> np.ndarray:
+    """GeoJSON cuts one object in two at the antimeridian."""
+    several = shapely.get_num_geometries(pixels) > 1
+    pixels[several] = shapely.buffer(pixels[several], 1e-3, join_style="mitre")
+    return pixels
 
 
 def _ground_rectangles(pixels: np.ndarray, ground: Ground) -> np.ndarray:

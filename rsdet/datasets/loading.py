@@ -51,6 +51,7 @@ class LabelSource:
     def _load_folder(self, root: Path, wanted: Sequence[str], exact: bool) -> Dataset:
         if not root.exists():
             raise LabelError(f"{root} does not exist; check the path.")
+        root = root.resolve() if root.name in ("", "..") else root
         if root.is_file() and root.suffix.lower() in RASTER_ENDINGS:
             raise LabelError(f"{root} is a raster; give its labels with --labels, or name a dataset's folder.")
         if root.is_file() and root.suffix.lower() != ".json":

@@ -17,7 +17,7 @@ from rsdet.datasets.labelled import Dataset, LabelledScene, objects_on_image
 from rsdet.datasets.loading import LabelSource, splits_of, unwrapped
 from rsdet.datasets.windows import ObjectIndex, SplitWindow, Windowing
 from rsdet.errors import LabelError, OutputError, SettingsError
-from rsdet.files import PathLike, as_list, file_name_part, staged, writing
+from rsdet.files import PathLike, as_list, file_name_part, staged_folder, writing
 from rsdet.imagery.cutting import Cutter, is_plain_picture, write_png
 from rsdet.imagery.sources import limit_block_cache, open_raster
 from rsdet.imagery.tiles import Tile
@@ -59,13 +59,12 @@ def split(
     if overlap is None:
         overlap = base.overlap if tile is None else tile * base.overlap // base.tile
     windowing = Windowing(base.tile if tile is None else tile, overlap, scales or base.scales)
-    folder = Path(os.path.abspath(out))
+    folder = Path(out)
     with writing(folder):
         if folder.exists() and any(folder.iterdir()):
             raise OutputError(
                 f"{out} is not empty, and old tiles would mix with new; choose another folder, or empty it."
             )
-        folder.parent.mkdir(parents=True, exist_ok=True)
     datasets = _load(as_list(data), LabelSource(dataset, labels, class_field, aoi))
     if val and len(datasets) > 1:
         raise SettingsError(f"{data} is divided already; name its training folder alone, or leave --val out.")
@@ -75,7 +74,7 @@ def split(
 
     totals: Counter[str] = Counter()
     with (
-        staged(folder) as draft,
+        staged_folder(folder) as draft,
         limit_block_cache(workers * _CACHE_BYTES_PER_WORKER),
         ThreadPoolExecutor(workers) as writers,
         ThreadPoolExecutor(workers) as readers,
@@ -83,6 +82,9 @@ def split(
         try:
             for source in datasets:
                 scenes = source.with_images()
+                for name, count in Counter(scene.name.casefold() for scene in scenes).most_common(1):
+                    if count > 1:
+                        raise LabelError(f"{count} scenes are named {name}, and so would their tiles be; rename them.")
                 held_out = validation_scenes(scenes, val, seed) if val else None
                 job = _Job(source, draft, windowing, format, val, held_out, writers)
                 done = readers.map(job.split_scene, scenes)
@@ -106,12 +108,10 @@ def split(
 def _load(paths: list[PathLike], source: LabelSource) -> list[Dataset]:
     if source.labels:
         return source.load(paths, ())
+    for path in filter(lambda path: not os.path.exists(path), paths):
+        raise LabelError(f"{path} does not exist; check the path.")
     if all(Path(path).is_file() and Path(path).suffix.lower() not in (".json", ".yaml", ".yml") for path in paths):
         scenes = [LabelledScene.of(Path(path).stem, Path(path), []) for path in paths]
-        if len({scene.name for scene in scenes}) < len(scenes):
-            raise SettingsError(
-                "Two of the rasters share a name, and so would their tiles; rename one, or split them apart."
-            )
         return [Dataset(Path(paths[0]), "dota", None, scenes, [], has_labels=False)]
     if len(paths) > 1:
         raise SettingsError("Several datasets cannot share one output; split one at a time.")
@@ -135,6 +135,8 @@ class _Job:
         counts = Counter(scenes=1, objects=len(labelled.quads))
         with open_raster(str(labelled.image)) as raster:
             scene = objects_on_image(labelled, raster.width, raster.height, self.source.skipped)
+            if scene.area is not None:  # the tiles show nothing outside it
+                scene = scene.keep(shapely.intersects_xy(scene.area, *scene.quads.mean(1).T))
             cutter, index = Cutter(raster, str(scene.image), scene.area), ObjectIndex(scene.quads)
             as_png = self.format != "tif" and is_plain_picture(raster)
             if self.format == "png" and (raster.count not in (1, 3) or raster.dtypes[0] != "uint8"):

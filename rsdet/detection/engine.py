@@ -96,7 +96,7 @@ class Engine:
         if fit_px and scales:
             raise SettingsError(f"This benchmark resizes every image to fit {fit_px} pixels; leave --scales out.")
         self.scales = sorted(set(scales or (1,)), key=lambda scale: (abs(np.log(scale)), scale))
-        self.min_score, self.fit_px, self.flip, self.merge, self.bands = min_score, fit_px, flip, merge, bands
+        self.min_score, self.fit_px, self.flip, self.merge = min_score, fit_px, flip, merge
 
         self.members = [
             source if isinstance(source, TileDetector) else Predictor(load_model(source), device, precision, fit_px)
@@ -104,6 +104,10 @@ class Engine:
         ]
         self.names = [getattr(member, "name", type(member).__name__) for member in self.members]
         self.infos: list[ModelInfo | None] = [getattr(member, "info", None) for member in self.members]
+        trained_bands = {info.band_numbers if info else None for info in self.infos}
+        if bands is None and len(trained_bands) > 1:
+            raise SettingsError("The models were trained on different bands, and each tile is read once; set --bands.")
+        self.bands = bands or trained_bands.pop()
         own = [info.calibration if info else None for info in self.infos]
         self.calibrations = member_calibrations(self.names, as_list(calibration or []), own, uncalibrated)
         self.classes = ClassList(name for member in self.members for name in member.classes)

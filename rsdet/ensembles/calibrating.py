@@ -11,7 +11,7 @@ from rsdet.detection.options import InferenceOptions, listed_models
 from rsdet.errors import LabelError, OutputError, SettingsError
 from rsdet.evaluation.candidates import load_labels, obtain_results
 from rsdet.evaluation.matching import best_overlaps
-from rsdet.files import PathLike, check_writable
+from rsdet.files import PathLike, as_list, check_writable
 
 FEWEST_DETECTIONS = 20
 
@@ -27,7 +27,7 @@ def calibrate(
     aoi: PathLike | None = None,
     detections: PathLike | None = None,
     include_trained: bool = False,
-    min_score: float = 0.05,
+    min_score: float | None = None,
     progress: bool = False,
     **inference: Unpack[InferenceOptions],
 ) -> Calibration:
@@ -45,7 +45,7 @@ def calibrate(
     if out is not None:
         if (embed and detections) or not (embed or Path(out).suffix.lower() == ".json"):
             raise OutputError(f"{out} must end in .json or, for a copy of --model that is calibrated, .safetensors.")
-        check_writable(Path(out), [labels, aoi, detections])
+        check_writable(Path(out), [*as_list(data), labels, aoi, detections])
 
     candidate = obtain_results(source, detections, min_score, inference, run_all=include_trained, progress=progress)
     compared = candidate.against(source, None, include_trained)

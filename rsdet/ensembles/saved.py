@@ -82,6 +82,9 @@ def ensemble(
 
     fields = {"class": np.array(classes.names, object)[fused.label], "score": fused.score.round(6)}
     layer = features(fused.quads, fields, np.array(scenes, object)[fused.scene], crs)
+    if crs is None:
+        pixel_size = next((member.pixel_size for member in members if member.names), 1)
+        layer[["length_px", "width_px"]] = (layer[["length_px", "width_px"]] / pixel_size).round(2)
     if out is not None and as_task1:
         named = [LabelledScene.of(scene_stem(name), None, []) for name in scenes]
         write_submission(Path(out), replace(fused, quads=fused.quads * PIXELS_AS_MAP), named, LAYOUTS["layer"])

@@ -14,8 +14,11 @@ from rsdet.datasets.loading import LabelSource, default_location
 from rsdet.detection.options import InferenceOptions
 from rsdet.errors import LabelError, SettingsError
 from rsdet.evaluation.matching import Truth
-from rsdet.evaluation.results import Results, read_results
+from rsdet.evaluation.placing import read_results
+from rsdet.evaluation.results import Results
 from rsdet.files import PathLike, as_list
+
+_LOWEST_SCORE = 0.05  # the papers'
 
 
 class Comparison(NamedTuple):
@@ -64,7 +67,7 @@ def load_labels(
 def obtain_results(
     source: Dataset,
     detections: PathLike | None,
-    min_score: float,
+    min_score: float | None,
     inference: InferenceOptions,
     *,
     run_all: bool,
@@ -76,14 +79,20 @@ def obtain_results(
             raise SettingsError(
                 f"--detections are finished results, so --{given[0]} cannot apply; give only one of them."
             )
-        candidate = Candidate(source.scenes, read_results(detections, source.scenes, source.skipped), str(detections))
+        found = read_results(detections, source.scenes, source.skipped)
+        candidate = Candidate(
+            source.scenes, found if min_score is None else found.keep(found.score >= min_score), str(detections)
+        )
     else:
         # Here and not above, because scoring saved results takes less time than importing torch.
         from rsdet.datasets.identity import TrainingScenes
         from rsdet.detection.engine import Engine
         from rsdet.evaluation.predictions import predict_scenes
 
-        engine, scenes = Engine(min_score, LAYOUTS[source.layout].fit_px, **inference), source.with_images()
+        engine, scenes = (
+            Engine(_LOWEST_SCORE if min_score is None else min_score, LAYOUTS[source.layout].fit_px, **inference),
+            source.with_images(),
+        )
         training = TrainingScenes(record for info in engine.infos if info for record in info.training_scenes)
         trained_on = {scene.name for scene in scenes if training.includes(scene, source.split)}
         scenes = scenes if run_all else _without(scenes, trained_on)
@@ -133,6 +142,6 @@ def _scored_classes(
     if not scored.names:
         raise LabelError(
             f"{source.path} has objects of {', '.join(present.names) or 'no class'}, and none can be scored against "
-            f"{', '.join(wanted or known.names)}; rename the classes to match, or train a model for them."
+            f"{', '.join(wanted or known.names)}; check --classes, and that the names match."
         )
     return scored, not_scored

@@ -3,7 +3,7 @@
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from rsdet.classes import ClassList
 from rsdet.datasets.folders import files
-from rsdet.datasets.labelled import MAX_COORDINATE, LabelledScene, Skipped, minimum_rectangles, outlines, tile_place
+from rsdet.datasets.labelled import MAX_COORDINATE, Skipped, minimum_rectangles
 from rsdet.datasets.text import decode, is_number, read_bytes, records
 from rsdet.errors import LabelError
 from rsdet.files import PathLike
@@ -52,6 +52,7 @@ class SavedResults(NamedTuple):
     found: Results
     crs: "CRS | None"
     is_layer: bool
+    pixel_size: float = 1  # in map units, for a layer that was placed by a world file alone
 
 
 def read_saved(source: PathLike, skipped: Skipped) -> SavedResults:
@@ -61,33 +62,6 @@ def read_saved(source: PathLike, skipped: Skipped) -> SavedResults:
         return _read_layer(source)
     names, found = _read_task1(path, skipped)
     return SavedResults(source, names, replace(found, quads=found.quads * PIXELS_AS_MAP), None, is_layer=False)
-
-
-def read_results(source: PathLike, scenes: Sequence[LabelledScene], skipped: Skipped) -> Results:
-    """Saved results, in the pixels of labelled scenes."""
-    _, names, found, crs, is_layer = read_saved(source, skipped)
-    if names == [""]:
-        if len(scenes) > 1:
-            raise LabelError(
-                f"{source} does not say which scene each feature is in; add a `scene` field with the image's name."
-            )
-        names = [scenes[0].name]
-    on_map, find = found.quads, _scene_finder(scenes)
-    found = replace(found, quads=on_map * PIXELS_AS_MAP)
-    for number, name in enumerate(names if is_layer else ()):
-        if (index := find(name)) >= 0 and scenes[index].image:
-            from rsdet.datasets.layers import to_raster_pixels
-            from rsdet.imagery.scene import Scene
-
-            own = found.scene == number
-            with Scene(str(scenes[index].image)) as raster:
-                corners = to_raster_pixels(shapely.multipoints(on_map[own]), crs, raster.ground)
-            found.quads[own] = shapely.get_coordinates(corners).reshape(-1, 4, 2)
-        elif index >= 0 and crs:
-            raise LabelError(
-                f"{source} is on the map and the labels are in pixels; put the image {name} with the labels."
-            )
-    return _place(names, found, scenes, source, skipped)
 
 
 def scene_stem(name: str) -> str:
@@ -152,66 +126,12 @@ def _parse_task1(text: str, source: str, skipped: Skipped) -> tuple[list[str], N
     return names, np.array(numbers, float).reshape(-1, 9)
 
 
-def _scene_finder(scenes: Sequence[LabelledScene]) -> Callable[[str], int]:
-    indexes = {scene.name.casefold(): index for index, scene in enumerate(scenes)}
-
-    def find(name: str) -> int:
-        stem = scene_stem(name).casefold()
-        return indexes.get(name.casefold(), indexes.get(stem, indexes.get(stem.rpartition("/")[2], -1)))
-
-    return find
-
-
-def _place(
-    names: list[str], found: Results, scenes: Sequence[LabelledScene], source: PathLike, skipped: Skipped
-) -> Results:
-    """Finds each name's scene. Results on tiles of a scene are moved into it and merged."""
-    find = _scene_finder(scenes)
-    index = np.array([find(name) for name in names], int)
-    shift, scale, on_tile = np.zeros((len(names), 2)), np.ones(len(names)), np.zeros(len(names), bool)
-    for number in np.flatnonzero(index < 0):
-        if tile := tile_place(names[number]):
-            index[number], shift[number], scale[number], on_tile[number] = (
-                find(tile.scene),
-                tile.origin,
-                tile.scale,
-                True,
-            )
-    if len(names) and (index < 0).all():
-        raise LabelError(
-            f"{source} names scenes such as {names[0]}, and the labels such as {scenes[0].name}, with none in "
-            "common; check --split and the paths."
-        )
-    counts = np.bincount(found.scene, minlength=len(names))
-    skipped.add(
-        "scenes with detections and no labels", *(f"{names[i]} ({counts[i]:,})" for i in np.flatnonzero(index < 0))
-    )
-    found = found.keep(index[found.scene] >= 0)
-    view = found.scene
-    if on_tile.any():
-        found = replace(found, quads=(found.quads + shift[view, None]) / scale[view, None, None])
-    found = replace(found, scene=index[view])
-    return found.keep(_merge(found, view)) if on_tile.any() else found
-
-
-def _merge(found: Results, view: NDArray[np.intp]) -> NDArray[np.intp]:
-    import torch  # slow to import, and needed only here
-
-    from rsdet.detection.seams import drop_repeats
-    from rsdet.geometry.boxes import from_corners
-    from rsdet.geometry.detections import Detections
-
-    boxes = from_corners(torch.from_numpy(minimum_rectangles(outlines(found.quads))))
-    everything = Detections(boxes, torch.from_numpy(found.score), torch.from_numpy(found.label))
-    by_scene = torch.from_numpy(found.scene).argsort(stable=True).split(np.bincount(found.scene).tolist())
-    return torch.cat([own[drop_repeats(everything[own], torch.from_numpy(view)[own])] for own in by_scene]).numpy()
-
-
 def _read_layer(source: PathLike) -> SavedResults:
     from rsdet.datasets.layers import column, read_layer  # GeoPandas is slow to import
 
     layer = read_layer(source)
-    crs = layer.crs if column(layer, "length_px") is None else None  # GDAL takes any GeoJSON to be in degrees
+    length_px = column(layer, "length_px")
+    crs = layer.crs if length_px is None else None  # GDAL takes any GeoJSON to be in degrees
     if layer.empty:
         return SavedResults(
             source, [], Results([], np.zeros(0, int), np.zeros(0, int), np.zeros(0), np.zeros((0, 4, 2))), crs, True
@@ -232,6 +152,8 @@ def _read_layer(source: PathLike) -> SavedResults:
     quads[four_sided] = shapely.get_coordinates(shapes[four_sided]).reshape(-1, 5, 2)[:, :4]
     classes = ClassList()
     label = np.array([classes.add(str(name)) for name in names], int)
-    return SavedResults(
-        source, images.tolist(), Results(classes.names, image_of, label, score.to_numpy(float), quads), crs, True
-    )
+    found = Results(classes.names, image_of, label, score.to_numpy(float), quads)
+    if length_px is None or not length_px.sum():
+        return SavedResults(source, images.tolist(), found, crs, True)
+    lengths = np.linalg.norm(np.diff(quads[:, :3], axis=1), axis=2).max(1)
+    return SavedResults(source, images.tolist(), found, crs, True, float(lengths.sum() / length_px.sum()))

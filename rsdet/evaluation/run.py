@@ -31,7 +31,7 @@ def eval(
     report: PathLike | None = None,
     errors: PathLike | None = None,
     submission: PathLike | None = None,
-    min_score: float = 0.05,
+    min_score: float | None = None,
     progress: bool = False,
     **inference: Unpack[InferenceOptions],
 ) -> dict[str, Any]:
@@ -50,7 +50,10 @@ def eval(
         from rsdet.outputs.layers import check_layer_path
 
         check_layer_path(Path(errors))
-    for path in filter(None, (json, report, errors, submission)):
+    outputs = [Path(path).absolute() for path in (json, report, errors, submission) if path]
+    if len(set(outputs)) < len(outputs):
+        raise SettingsError("Two outputs share one path; give each its own.")
+    for path in outputs:
         check_writable(Path(path), [*as_list(data or []), labels, aoi, detections])
 
     layout = LAYOUTS[source.layout]

@@ -26,10 +26,10 @@ def choose_bands(raster: DatasetReader, wanted: Sequence[int] | None = None) -> 
     if wanted is not None:
         if len(wanted) not in (1, 3) or not all(1 <= band <= raster.count for band in wanted):
             raise SettingsError(
-                f"{display_name(raster.name)} has bands 1 to {raster.count}, so --bands cannot be "
-                f"{','.join(map(str, wanted))}; name one band, or three as red,green,blue."
+                f"{display_name(raster.name)} has bands 1 to {raster.count}, so it cannot show "
+                f"{','.join(map(str, wanted))}; set --bands to one of them, or to three as red,green,blue."
             )
-        return BandChoice(tuple(wanted), "as asked")
+        return BandChoice(tuple(wanted), "by --bands, here or in training")
     colours = [colour.name for colour in raster.colorinterp]
     described = [(text or "").strip().lower() for text in raster.descriptions]
     # Names go first: GDAL tags any three 8-bit bands as RGB unasked, but never names them.

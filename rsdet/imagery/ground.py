@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,10 +12,16 @@ from pyproj.exceptions import CRSError
 from rasterio.io import DatasetReader
 from rasterio.transform import GCPTransformer, RPCTransformer
 
-from rsdet.errors import SettingsError
+from rsdet.errors import RasterError, SettingsError
 
 Points = NDArray[np.float64]  # (..., 2), x first
 PIXELS_AS_MAP = np.array([1, -1])  # QGIS draws a plain image below the x axis
+
+
+def on_earth(stated: object) -> CRS | None:
+    """None for a local or undefined grid, on which nothing can be measured or reprojected."""
+    crs = CRS.from_user_input(stated).to_2d() if stated else None
+    return crs if crs and crs.geodetic_crs and not crs.name.lower().startswith("undefined") else None
 
 
 @dataclass(frozen=True)
@@ -63,12 +70,18 @@ class Ground:
             self.method, self._rpcs, stated = "RPCs", raster.rpcs, "EPSG:4326"
         else:
             self.method, self._affine, stated, crs = "pixels", np.eye(2, 3) * PIXELS_AS_MAP[:, None], None, None
+        beside = Path(raster.name).with_suffix(".prj")  # ArcGIS's companion to a world file, which GDAL passes over
         try:
-            known = CRS.from_user_input(stated or crs).to_2d() if stated or crs else None
+            self.crs = on_earth(stated) or on_earth(crs)
         except CRSError as error:
             raise SettingsError(f"{crs!r} is not a known CRS; give one such as EPSG:32631.") from error
-        # A local grid is tied to no ellipsoid, so nothing can be measured or reprojected on it.
-        self.crs = known if known and known.geodetic_crs else None
+        if self.crs is None and self.method == "geotransform" and beside.is_file():
+            try:
+                self.crs = on_earth(beside.read_text("utf-8-sig", "replace"))
+            except CRSError as error:
+                raise RasterError(f"{beside} does not hold a CRS; correct it, or give --crs.") from error
+        if self._gcps:
+            self.outline()  # GDAL refuses points that fix no position, such as three in a line
 
     def to_map(self, pixels: Points) -> Points:
         if self._gcps is None and self._rpcs is None:

@@ -69,7 +69,7 @@ class Scene:
     @cached_property
     def stretch(self) -> Stretch | None:
         """None for 8-bit and palette imagery, which is shown as it is."""
-        if self._palette is not None or self.raster.dtypes[self.bands.indexes[0] - 1] == "uint8":
+        if self._palette is not None or self._dtypes(self.bands.indexes) == {"uint8"}:
             return None
         samples = [np.empty((len(self.bands.indexes), 0), np.float32)]
         with reading(self.source):
@@ -113,10 +113,15 @@ class Scene:
         resampling = Resampling.average if window.width * window.height > math.prod(shape) else Resampling.cubic
         if self._palette is not None:
             resampling = Resampling.nearest
+        if len(self._dtypes(bands)) > 1:  # a VRT can stack any files
+            return np.concatenate([self._read(window, (band,), shape) for band in bands])
         values: NDArray[Any] = self.raster.read(
             list(bands), window=window, out_shape=(len(bands), *shape), resampling=resampling
         )
         return values
+
+    def _dtypes(self, bands: Sequence[int]) -> set[str]:
+        return {self.raster.dtypes[band - 1] for band in bands}
 
     def _is_nodata(self, values: NDArray[Any]) -> NDArray[np.bool_]:
         """A pixel is nodata when all its bands are: one band at 0 is only dark."""

@@ -4,11 +4,12 @@ import os
 import re
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
 
 import rasterio
+from rasterio._err import CPLE_BaseError
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
 from rasterio.io import DatasetReader
 
@@ -20,6 +21,7 @@ warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
 RASTER_ENDINGS = frozenset(
     {".tif", ".tiff", ".jp2", ".j2k", ".vrt", ".png", ".jpg", ".jpeg", ".bmp", ".webp", ".img", ".ntf", ".nitf"}
 )
+PREVIEW_MARK = "rsdet preview"  # in the header of our pictures, which are no scenes
 _GDAL_DEFAULTS = {
     # Without these, the missing part of a cut-off file is read as blank ground.
     "GDAL_ERROR_ON_LIBJPEG_WARNING": "TRUE",
@@ -44,13 +46,21 @@ def display_name(source: str) -> str:
 
 
 def _rasters_under(folder: Path) -> list[Path]:
-    """A mosaic stands for its members, whose objects would otherwise be counted twice."""
-    paths = sorted(path for path in folder.rglob("[!.]*") if path.suffix.lower() in RASTER_ENDINGS)
+    """Without hidden copies, previews or a mosaic's members, whose objects would be counted twice."""
+    paths = sorted(path for path in folder.rglob("*") if path.suffix.lower() in RASTER_ENDINGS and path.is_file())
+    paths = [path for path in paths if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
+    paths = [path for path in paths if not _is_preview(path)]
     members: set[Path] = set()
     for mosaic in (path for path in paths if path.suffix.lower() == ".vrt"):
         with open_raster(str(mosaic)) as raster:
             members |= {Path(file).resolve() for file in raster.files} - {mosaic.resolve()}
     return [path for path in paths if path.resolve() not in members]
+
+
+def _is_preview(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:  # opening it as a raster will say what is wrong
+        return PREVIEW_MARK.encode() in file.read(128)
+    return False
 
 
 def find_rasters(sources: Iterable[str | os.PathLike[str]]) -> dict[str, str]:
@@ -84,7 +94,7 @@ def reading(source: str, *, whole: bool = False) -> Iterator[None]:
     try:
         with rasterio.Env(**options):
             yield
-    except RasterioError as error:
+    except (RasterioError, CPLE_BaseError) as error:
         cause = str(error.__cause__ or error).replace(source, display_name(source))
         cause = re.sub(r"\?\S+", "", " ".join(cause.split())).rstrip(".")
         if is_remote(source):

@@ -13,6 +13,7 @@ _PERCENTILES = (0.05, 99.9)
 # A few glints can leave everything else near black; a gamma then lifts the median this far.
 _DARKEST_MEDIAN = 0.18
 _STRONGEST_GAMMA = 0.45
+_FILL_DISTANCE = 2  # times the range of the other values
 _LEVELS = 4095
 
 
@@ -27,6 +28,7 @@ class Stretch:
         """From valid pixels, as (bands, N)."""
         if not values.size:
             return cls((0.0,) * len(values), (1.0,) * len(values))
+        values = _without_fill(values)
         low, median, high = np.percentile(values, (_PERCENTILES[0], 50, _PERCENTILES[1]), axis=1)
         # Where nearly all of a scene is one value, the rest is what there is to see.
         low, high = np.where(high > low, [low, high], [values.min(1), values.max(1)])
@@ -51,3 +53,14 @@ class Stretch:
     def __str__(self) -> str:
         ranges = ", ".join(f"{low:.5g} to {high:.5g}" for low, high in zip(self.low, self.high, strict=True))
         return f"stretched from {ranges}" + (f" with gamma {self.gamma:.2f}" if self.gamma < 1 else "")
+
+
+def _without_fill(values: NDArray[Any]) -> NDArray[Any]:
+    """An undeclared fill such as -9999 is one value, the same in every band and far from all others."""
+    for extreme in (values.min(), values.max()):
+        rest = values[:, (values != extreme).any(0)]
+        if 0 < rest.size < values.size:
+            low, high = float(rest.min()), float(rest.max())
+            if max(low - float(extreme), float(extreme) - high) > _FILL_DISTANCE * (high - low) > 0:
+                values = rest
+    return values

@@ -12,6 +12,7 @@ from rsdet.imagery.ground import Points
 from rsdet.imagery.scene import Scene
 
 MAX_ENLARGEMENT = 4
+_FINEST_PIXEL_M = 1e-4
 _TOLERANCE = 0.03  # a distortion that costs a model less than resampling would
 
 
@@ -37,7 +38,7 @@ class SceneView:
         axes = scene.ground.pixel_axes_m
         if axes is not None:
             area = float(np.linalg.det(axes)) if np.isfinite(axes).all() else 0
-            if not area:
+            if abs(area) < _FINEST_PIXEL_M**2:  # as when degrees are tagged as metres
                 raise RasterError(f"{scene.name} has coordinates that its CRS cannot have; correct its CRS.")
             across = float(np.linalg.norm(axes[:, 0]))
             sides = np.array([across, abs(area) / across])

@@ -14,7 +14,7 @@ from geopandas import GeoDataFrame
 from pyogrio.errors import DataLayerError, DataSourceError
 
 from rsdet.errors import OutputError
-from rsdet.files import staged
+from rsdet.files import staged, writing
 
 _DRIVERS = {
     ".geojson": "GeoJSON",
@@ -33,6 +33,17 @@ _SHAPEFILE_INDEXES = (".qix", ".sbn", ".sbx")
 def check_layer_path(path: Path) -> None:
     if path.suffix.lower() not in _DRIVERS:
         raise OutputError(f"{path} does not end in a known format; use .geojson, .gpkg, .shp, .fgb or .parquet.")
+    driver = _DRIVERS[path.suffix.lower()]
+    if driver == "ESRI Shapefile" and os.path.exists(path.with_suffix(".prj")) and not os.path.exists(path):
+        raise OutputError(
+            f"{path} would replace {path.with_suffix('.prj')}, which is another file's; choose another name."
+        )
+    if driver == "GPKG" and path.stem.lower().startswith("gpkg"):
+        raise OutputError(f"{path} begins with gpkg, which a GeoPackage's layers may not; choose another name.")
+    if driver == "GPKG" and os.path.isfile(path):
+        with writing(path), path.open("rb") as file:
+            if file.read(6) not in (b"SQLite", b""):
+                raise OutputError(f"{path} exists and is not a GeoPackage; delete it, or choose another name.")
     if os.path.exists(f"{path}-wal"):
         raise OutputError(f"{path} is open in another program; close it there, or choose another name.")
 

@@ -7,9 +7,11 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
+from PIL.PngImagePlugin import PngInfo
 
 from rsdet.errors import OutputError
 from rsdet.files import staged
+from rsdet.imagery.sources import PREVIEW_MARK
 from rsdet.imagery.tiles import Tile
 
 _SMALLEST_PX, _LARGEST_PX = 1024, 4096
@@ -61,8 +63,9 @@ class Preview:
         for place, (label, count) in enumerate(zip(present, counts, strict=True)):
             corner = (8 + place % columns * _LEGEND_COLUMN_PX, height + 3 + place // columns * _LEGEND_ROW_PX)
             pen.text(corner, f"{classes[label]}: {count:,}", _COLOURS[label % len(_COLOURS)], font)
+        (header := PngInfo()).add_text("Comment", PREVIEW_MARK)
         with staged(path) as draft:
-            picture.save(draft, compress_level=1, quality=90)
+            picture.save(draft, compress_level=1, quality=90, pnginfo=header, comment=PREVIEW_MARK)
 
     def _place(self, points: NDArray[np.float64]) -> NDArray[np.float64]:
         return np.asarray((points - self._origin) * self._zoom)

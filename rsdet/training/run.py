@@ -79,10 +79,6 @@ def train(
         raise TrainingError(f"{run} holds no run to resume; check the path, or leave --resume out.")
     if resuming:
         settings, info = _read_settings(run)
-        if steps not in (None, settings.steps) or (time is not None and _seconds(time) != settings.seconds):
-            raise SettingsError(
-                f"{run} keeps the schedule that it began with; to train longer, start a new run with --from {run}."
-            )
         start, classes, gsd_range = Start(settings.architecture, SCRATCH), info.classes, settings.gsd_range_m
     else:
         start = Start(model, start_from)
@@ -93,7 +89,7 @@ def train(
             crop=crop,
             batch=batch,
             learning_rate=learning_rate,
-            bands=None if bands is None else tuple(bands),
+            bands=tuple(bands) if bands else start.info.band_numbers if start.info else None,
             gsd_range_m=gsd_range,
             rotate_taps=rotate_taps,
             seed=seed,
@@ -111,6 +107,9 @@ def train(
     _report(datasets, scenes, names, run)
     if resuming and not {scene.name for scene in scenes} <= {record.name for record in info.training_scenes}:
         raise TrainingError(f"{run} was started on other scenes; give the same data, or start a new run with --from.")
+    asked = (_steps(epochs, scenes, settings) if epochs else steps, None if time is None else _seconds(time))
+    if resuming and asked not in ((None, None), (settings.steps, settings.seconds)):
+        raise SettingsError(f"{run} keeps the schedule that it began with; to train on, start a new run --from it.")
     if not resuming:
         if steps is None and time is None:
             settings = replace(settings, steps=_steps(epochs, scenes, settings))
@@ -121,6 +120,7 @@ def train(
             info,
             classes=tuple(names.names),
             calibration=None,
+            band_numbers=settings.bands,
             terms="; ".join(filter(None, [terms, f"starting weights: {info.terms}" if start.info else None]))
             or info.terms,
             gsd_range_m=gsd_range or _gsd_range(library.gsds_m),
