@@ -171,3 +171,13 @@ def test_the_bands_of_training_are_used_in_detection(cli, data, tmp_path):
         in cli("detect", data / "val/images", "--model", tmp_path / "run", "--out", tmp_path / "a.gpkg")[2]
     )
     assert_one_sentence(cli("train", data, "--out", tmp_path / "run", "--resume", "--epochs", 50), "keeps the schedule")
+
+
+def test_without_an_aoi_unlabelled_objects_far_from_the_labels_are_not_shown(tmp_path, monkeypatch):
+    scene = write_raster(tmp_path / "a.tif", planted(200, 900, [(100, 100, 40, 12, 0), (700, 100, 40, 12, 0)]), **UTM)
+    shape = shapely.box(*UTM["transform"] * (80, 106), *UTM["transform"] * (120, 94))
+    geopandas.GeoSeries([shape], crs=UTM["crs"]).to_file(tmp_path / "boats.gpkg")
+    shown = []
+    monkeypatch.setattr(loop.Trainer, "fit", lambda _, crops, __: shown.append(crops.scenes[0].read(0, 0, 900, 200)))
+    rsdet.train(scene, tmp_path / "run", labels=tmp_path / "boats.gpkg")
+    assert shown[0][60:140, 40:160].min() == 40 and shown[0][:, 200:].max() == 0

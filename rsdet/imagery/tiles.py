@@ -28,6 +28,9 @@ class Tile(NamedTuple):
 
     def pixels_in(self, area: shapely.Geometry) -> NDArray[np.bool_]:
         """(height, width): true where a pixel's centre lies in an area."""
+        area = shapely.clip_by_rect(area, *self.bounds)
+        if not area.area:
+            return np.zeros((self.height, self.width), bool)
         shift = Affine.translation(self.x, self.y)
         return np.asarray(geometry_mask([area], (self.height, self.width), shift, invert=True))
 

@@ -22,7 +22,7 @@ from rsdet.files import PathLike, as_list, check_writable, staged
 from rsdet.hardware import choose_device, reuse_freed_memory
 from rsdet.training.crops import CropSampler, TrainingScene
 from rsdet.training.loop import CHECKPOINT_FILE, MODEL_FILE, Trainer
-from rsdet.training.scenes import SceneLibrary
+from rsdet.training.scenes import SceneLibrary, near_its_labels
 from rsdet.training.settings import TrainingSettings
 from rsdet.training.start import SCRATCH, Start
 
@@ -96,6 +96,8 @@ def train(
         )
     chosen_device = choose_device(device)
     datasets = LabelSource(dataset, labels, class_field, aoi).load(as_list(data), ("train", "trainval"))
+    if labels and not aoi:
+        datasets = [replace(source, scenes=[near_its_labels(scene) for scene in source.scenes]) for source in datasets]
     names = _classes(datasets, classes)
     torch.manual_seed(settings.seed)
     detector = start.build(names.names)

@@ -1,8 +1,10 @@
 """Labelled scenes as the training loop wants them, read by the same code as `detect` reads."""
 
 import functools
+import logging
 from collections import OrderedDict
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import shapely
@@ -18,9 +20,26 @@ from rsdet.imagery.view import SceneView
 from rsdet.models.targets import Targets
 from rsdet.training.crops import TrainingScene
 
+log = logging.getLogger(__name__)
+
+_NEAR_PX = 64
 _KEPT_BYTES = 4 << 30
 _LARGEST_KEPT_PIXELS = 1 << 25  # a larger scene is read a window at a time
 _OPEN_SCENES = 64
+
+
+def near_its_labels(scene: LabelledScene) -> LabelledScene:
+    """People label part of a raster. Objects elsewhere in it must not be taught as background."""
+    shapes = outlines(scene.quads)
+    reach = max(_NEAR_PX, float(np.median(shapely.length(shapes))) / 4)
+    area = shapely.union_all(shapely.buffer(shapes, reach, join_style="mitre"))
+    log.info(
+        "%s: without --aoi, only the %.1f megapixels within %.0f pixels of a label are taught.",
+        scene.name,
+        area.area / 1e6,
+        reach,
+    )
+    return replace(scene, area=area)
 
 
 class SceneLibrary:
