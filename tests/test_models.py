@@ -160,3 +160,10 @@ def test_unsure_boxes_are_neither_objects_nor_background():
     labels = targets([[10, 10, 20, 20, 0]])
     labels = Targets(labels.boxes, labels.labels, labels.labelled, torch.tensor([[60.0, 60, 20, 20, 0]]))
     assert assign_anchors(anchors, (128, 128), labels, CROP_TEACHING)[0].tolist() == [0, -2, -1]
+
+
+@pytest.mark.parametrize("architecture", ["strip-rcnn-t", "ha-rdet-x101", "lsknet-t", "rtmdet-r-tiny"])
+def test_every_family_predicts_in_bf16(architecture):
+    tuned = tune(build_detector(architecture, 2), torch.device("cpu"), torch.bfloat16)
+    (found,) = tuned.predict(torch.randn(1, 3, 64, 64).bfloat16(), [(64, 64)], min_score=0.01, budget=20)
+    assert found.boxes.dtype == torch.float32 and found.boxes.isfinite().all()

@@ -34,8 +34,8 @@ def open_model(path: Path) -> Model:
             "or train one from it with `rsdet train --from`."
         )
     try:
-        with torch.device("meta"):  # every tensor is about to be replaced
-            detector = build_detector(info.architecture, len(info.classes))
+        # Not on the meta device, whose initialisers take longer to import than these take to run.
+        detector = build_detector(info.architecture, len(info.classes))
     except SettingsError as error:
         raise ModelError(f"{path} is a {info.architecture} model, which this rsdet lacks; upgrade rsdet.") from error
     fill(detector, tensors, path)

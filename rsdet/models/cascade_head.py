@@ -35,10 +35,14 @@ class CascadeHead(nn.Module):
         self.upright = UprightHead(width, hidden, classes, coder=TURNING_CODER)
         self.oriented = TwoLayerHead(width, hidden, classes, coder=REFINING_CODER, box_per_class=True)
 
-    def detect(self, maps: Sequence[Tensor], rois: Tensor, image: Tensor, size: Size, min_score: float) -> Detections:
+    def detect(
+        self, maps: Sequence[Tensor], rois: Tensor, image: Tensor, size: Size, min_score: float, evidence: Tensor
+    ) -> Detections:
         rois = self.upright.as_rois(rois)
         logits, hidden = self.upright.classify(self.upright.pool(maps, rois, image))
-        return self.oriented.detect(maps, self.upright.turn(rois, hidden), image, size, min_score, prior=logits)
+        return self.oriented.detect(
+            maps, self.upright.turn(rois, hidden), image, size, min_score, evidence, prior=logits
+        )
 
     def losses(
         self, maps: Sequence[Tensor], proposals: Sequence[Tensor], targets: Sequence[Targets], sampler: Sampler

@@ -79,8 +79,9 @@ class Detector(nn.Module):
         budget: int,
     ) -> tuple[Detections, float]:
         proposed = self.rpn.propose(levels, image, size, budget, self.rpn.min_objectness)
+        columns = (proposed.boxes, torch.full_like(proposed.scores, image).long(), self.rpn.evidence(proposed.scores))
         candidates = [
-            self.head.detect(maps, rois, torch.full((len(rois),), image, device=rois.device), size, min_score)
-            for rois in proposed.boxes.split(_ROIS_AT_ONCE)
+            self.head.detect(maps, rois, images, size, min_score, evidence)
+            for rois, images, evidence in zip(*(column.split(_ROIS_AT_ONCE) for column in columns), strict=True)
         ]
         return Detections.join(candidates).suppress(NMS_IOU), proposed.best_left_out

@@ -18,6 +18,10 @@ from rsdet.models.targets import IGNORED, NEGATIVE, Size, Targets, Teaching
 _MAYBE_OBJECT_LOGIT = -1.9
 _MAYBE_OBJECT_QUANTILE = 0.8
 _NEAR_OBJECT_IOU = 0.15
+# A crowd of promising proposals is mostly near-copies, and thinning them halves a marina's time.
+_CROWD, _CROWD_NMS_IOU = 2000, 0.6
+# How far a RoI's log odds of being an object move for each e-fold of objectness away from the usual.
+_EVIDENCE_WEIGHT, _USUAL_OBJECTNESS = 3, 0.35
 
 
 class LevelOutput(NamedTuple):
@@ -74,6 +78,12 @@ class ProposalNetwork(nn.Module):
     ) -> dict[str, Tensor]:
         raise NotImplementedError
 
+    def evidence(self, scores: Tensor) -> Tensor:
+        """What objectness adds to the head's verdict. The papers' models, whose scores saturate, add nothing."""
+        return (
+            _EVIDENCE_WEIGHT * (scores / _USUAL_OBJECTNESS).log() if self.min_objectness else torch.zeros_like(scores)
+        )
+
     def initialise(self) -> None:
         for name, parameter in self.named_parameters():
             nn.init.normal_(parameter, std=0.01 if name.endswith("weight") else 0)
@@ -95,6 +105,8 @@ class ProposalNetwork(nn.Module):
         level = torch.repeat_interleave(torch.tensor([len(level[0]) for level in candidates], device=boxes.device))
         kept = ((boxes[:, 2:4] > 0).all(1) | self.keeps_flat_boxes).nonzero()[:, 0]
         kept = kept[hull_nms(hulls(boxes[kept]), logits[kept], self.nms_iou, level[kept])]
+        if min_objectness and len(kept) > _CROWD:
+            kept = kept[hull_nms(hulls(boxes[kept]), logits[kept], _CROWD_NMS_IOU)]
         missed = torch.cat([*left_out, logits[kept[budget:]], logits.new_tensor([-math.inf])]).max().sigmoid()
         return Proposals(boxes[kept[:budget]], logits[kept[:budget]].sigmoid(), float(missed))
 

@@ -59,12 +59,18 @@ class RoiHead(nn.Module):
         image: Tensor,
         size: Size,
         min_score: float,
+        evidence: Tensor,
         prior: Tensor | None = None,
     ) -> Detections:
-        """Every (RoI, class) above `min_score`, before NMS. `prior` holds an earlier head's logits."""
+        """Every (RoI, class) above `min_score`, before NMS.
+
+        `evidence` counts against the background's logit, and `prior` holds an earlier head's logits.
+        """
         features = self.pool(maps, rois, image)
         logits, hidden = self.classify(features)
-        scores = (logits if prior is None else (logits + prior) / 2).softmax(1)[:, :-1]
+        logits = logits if prior is None else (logits + prior) / 2
+        logits[:, -1] -= evidence
+        scores = logits.softmax(1)[:, :-1]
         roi, label = (scores > min_score).nonzero().T
         # Localising can cost more than classifying, and most RoIs are background.
         alive, row = roi.unique_consecutive(return_inverse=True)

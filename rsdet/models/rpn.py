@@ -20,12 +20,14 @@ _FOCAL_CLASS_WEIGHT, _FOCAL_BOX_WEIGHT = 1.5, 0.4
 
 
 class OrientedRpn(ProposalNetwork):
-    def __init__(self, width: int, *, anchor_scale: float = 8, min_objectness: float = 0, nms_iou: float = 0.8) -> None:
+    nms_iou = 0.8
+
+    def __init__(self, width: int, *, anchor_scale: float = 8, min_objectness: float = 0) -> None:
         super().__init__()
         self.conv = nn.Conv2d(width, width, 3, padding=1)
         self.objectness = nn.Linear(width, len(ASPECTS))
         self.deltas = nn.Linear(width, len(ASPECTS) * _DELTAS)
-        self.anchor_scale, self.min_objectness, self.nms_iou = anchor_scale, min_objectness, nms_iou
+        self.anchor_scale, self.min_objectness = anchor_scale, min_objectness
         self.coder = MidpointCoder()
         self.initialise()
         if min_objectness:  # such a network is to rate most anchors near 0, and starts that way
