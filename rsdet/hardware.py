@@ -46,9 +46,9 @@ def mixed_precision(device: torch.device) -> AbstractContextManager[object]:
 def reuse_freed_memory() -> None:
     """Left alone, glibc hands freed tensors back to the kernel, which must clear fresh pages for the next.
 
-    Those over 32 MB still go back: kept, they fragment the heap until it is twice the size it needs.
+    Those over 128 MB, which is more than any map of a usual tile, still go back: kept, they fragment the heap.
     """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+        libc.mallopt(_M_MMAP_THRESHOLD, 128 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
