@@ -204,7 +204,8 @@ def assert_shown_like_gdal(path, raster):
     valid = (raster.dataset_mask() > 0) & np.isfinite(values).all(0)
     if colours == ["palette"]:
         values = np.array([raster.colormap(1)[value][:3] for value in range(256)], np.uint8).T[:, values[0]]
-    assert not shown[:, ~valid].any(), path
+    gaps = cv2.erode((~valid).astype(np.uint8), np.ones((31, 31), np.uint8)) > 0  # and not specks
+    assert not shown[:, gaps].any(), path
     if values.dtype == np.uint8:
         assert np.array_equal(shown[:, valid], values[:, valid]), path
     elif valid.any():

@@ -20,7 +20,7 @@ from rsdet.imagery.stretch import Stretch
 _SAMPLE_PIXELS = 1 << 21
 _SAMPLE_WINDOWS = 64  # spread over the scene in each round of sampling
 _SAMPLE_SIDE = 256
-# A patch of 8-bit nodata narrower than this is a saturated roof or deck, not a gap in the scene.
+# In 8-bit imagery, a masked patch narrower than this is a white roof or a black shadow, not a gap.
 _SMALLEST_GAP = np.ones((31, 31), np.uint8)
 
 
@@ -136,13 +136,13 @@ class Scene:
     def _declared_valid(self, values: NDArray[Any], window: Window) -> NDArray[np.bool_] | None:
         """What nodata, NaN, alpha and the mask band leave; None if that is everything."""
         valid = ~self._is_nodata(values)
-        if values.dtype == np.uint8 and self._palette is None and not valid.all():
-            valid = cv2.morphologyEx(valid.view(np.uint8), cv2.MORPH_CLOSE, _SMALLEST_GAP).view(bool)
         band = self.bands.indexes[0]
         if self.raster.mask_flag_enums[band - 1] == [MaskFlags.per_dataset]:
             valid &= self.raster.read_masks(band, window=window, out_shape=values.shape[1:]) > 0
         if self._alpha_band:
             valid &= self.raster.read(self._alpha_band, window=window, out_shape=values.shape[1:]) > 0
+        if values.dtype == np.uint8 and self._palette is None and not valid.all():
+            valid = cv2.morphologyEx(valid.view(np.uint8), cv2.MORPH_CLOSE, _SMALLEST_GAP).view(bool)
         return None if valid.all() else valid
 
     def _samples(self, bands: Sequence[int], rounds: int | None = None) -> Iterator[tuple[Window, NDArray[Any]]]:
