@@ -9,6 +9,7 @@ from rsdet.errors import RsdetError
 if TYPE_CHECKING:
     from rsdet.checkpoints.store import import_model, list_models, model_info, pull_model
     from rsdet.datasets.splitting import split
+    from rsdet.detection.export import export_model
     from rsdet.detection.run import detect
     from rsdet.ensembles.calibrating import calibrate
     from rsdet.ensembles.saved import ensemble
@@ -16,13 +17,15 @@ if TYPE_CHECKING:
     from rsdet.training.run import train
 
 __all__ = [
-    "RsdetError", "calibrate", "detect", "ensemble", "eval", "import_model", "list_models", "model_info",
-    "pull_model", "split", "train",
+    "RsdetError", "calibrate", "detect", "ensemble", "eval", "export_model", "import_model", "list_models",
+    "model_info", "pull_model", "split", "train",
 ]  # fmt: skip
 __version__ = "0.1.0"
 
 # Huge pages spare a CPU most of its page faults. PyTorch reads this when it makes its first tensor.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+# The few operators that Apple's GPUs lack then run on the CPU.
+os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
 
 # Imported on first use, so that `rsdet --help` does not wait for torch.
 _HOMES = {
@@ -30,6 +33,7 @@ _HOMES = {
     "detect": "detection.run",
     "ensemble": "ensembles.saved",
     "eval": "evaluation.run",
+    "export_model": "detection.export",
     "split": "datasets.splitting",
     "train": "training.run",
     **dict.fromkeys(("import_model", "list_models", "model_info", "pull_model"), "checkpoints.store"),

@@ -27,3 +27,7 @@ class OutputError(RsdetError):
 
 class TrainingError(RsdetError):
     """A run that cannot start or go on."""
+
+
+class ClusterError(RsdetError):
+    """A Dask cluster that cannot be reached or used."""

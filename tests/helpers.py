@@ -9,7 +9,11 @@ import shapely
 import torch
 from rasterio import Affine
 
+from rsdet.classes import ClassList
 from rsdet.geometry.detections import Detections
+from rsdet.training.object_sampler import ObjectSampler
+from rsdet.training.scenes import SceneLibrary
+from rsdet.training.settings import TrainingSettings
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 UTM = {"crs": "EPSG:32631", "transform": Affine(0.25, 0, 500_000, 0, -0.25, 5_000_000)}
@@ -98,3 +102,15 @@ def assert_one_sentence(result, *words):
     assert last.startswith("Error: ") and last.endswith(".") and err.count("Error: ") == 1
     for word in words:
         assert str(word) in last
+
+
+def scattered(seed, name="bright bar"):
+    rng = np.random.default_rng(seed)
+    return [
+        ((x, y, rng.uniform(30, 44), 12, rng.uniform(-2, 2)), name) for x in range(40, 400, 80) for y in (50, 150, 250)
+    ]
+
+
+def sampler(datasets, names, settings=None, kind=ObjectSampler):
+    scenes = SceneLibrary(datasets, ClassList(names), None, None).scenes
+    return kind(scenes, settings or TrainingSettings("strip-rcnn-n"))

@@ -230,9 +230,13 @@ def test_training_scenes_are_known_by_name_and_picture(tmp_path):
     known = identity.TrainingScenes(
         [identity.record(scene("7", 0), "train"), SceneRecord("P1__1024__0___0", "train", None)]
     )
-    assert known.includes(scene("7", 0, side=128), "val") and not known.includes(scene("7", 1), "val")
-    assert known.includes(scene("P1", 2), "val") and not known.includes(scene("P2", 0), "val")
-    assert not known.includes(scene("7__1024__0___0", 3), "val")
+
+    def includes(scene, split):
+        return known.unseen_part(scene, split) is None
+
+    assert includes(scene("7", 0, side=128), "val") and not includes(scene("7", 1), "val")
+    assert includes(scene("P1", 2), "val") and not includes(scene("P2", 0), "val")
+    assert not includes(scene("7__1024__0___0", 3), "val")
 
 
 @pytest.mark.parametrize("format", ["png", "tif"])

@@ -20,7 +20,7 @@ from rsdet.errors import OutputError, RasterError
 
 BOXES = [(x, y, 50, 14, x + y) for x in range(60, 1000, 90) for y in range(60, 1000, 90)]
 TILING = {"tile": 256, "overlap": 80}
-TILES = 36
+TILES, IN_FLIGHT = 36, 3
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs signals and resource limits")
 
 
@@ -87,7 +87,7 @@ def test_a_run_killed_at_random_points_gives_the_same_objects(scene, tmp_path):
     out = tmp_path / "boxes.gpkg"
     command = [sys.executable, "-c", KILLED_RUNS, scene, out]
     trace = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True, check=True).stdout
-    assert trace.count(".K") >= 2 and trace.count(".") <= TILES + trace.count("K")
+    assert trace.count(".K") >= 2 and trace.count(".") <= TILES + IN_FLIGHT * trace.count("K")
     assert pyogrio.read_dataframe(out).to_wkb().equals(rsdet.detect(scene, model=BlobDetector(), **TILING).to_wkb())
 
 
@@ -129,7 +129,7 @@ def test_a_disk_that_fills_during_the_run_keeps_the_finished_tiles(scene, tmp_pa
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
     assert len(rsdet.detect(scene, out, model=(second := BlobDetector()), **TILING)) == len(BOXES)
-    assert len(first.tiles) > 3 and len(first.tiles) + len(second.tiles) == TILES + 1
+    assert len(second.tiles) < TILES - 2 and len(first.tiles) + len(second.tiles) <= TILES + IN_FLIGHT
 
 
 def serve(content, port, sent, drop_from):

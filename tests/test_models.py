@@ -3,25 +3,34 @@ import pytest
 import timm
 import torch
 import torchvision
+from helpers import detections
 from torch import nn
 
 from rsdet.checkpoints.store import load_model
+from rsdet.geometry.boxes import upright
+from rsdet.models.aligned import assign_by_fit
 from rsdet.models.architectures import build_detector
 from rsdet.models.cascade_head import CascadeHead
 from rsdet.models.deformable import ModulatedDeformableConv
 from rsdet.models.detector import Detector
 from rsdet.models.fpn import FeaturePyramid
 from rsdet.models.hybrid_rpn import HybridAnchorRpn
+from rsdet.models.int8 import Int8Conv, Int8Linear
 from rsdet.models.mobilenet import TIMM_NAME, MobileNet
 from rsdet.models.proposals import assign_anchors
 from rsdet.models.resnet import ResNet
 from rsdet.models.rpn import OrientedRpn
+from rsdet.models.scale_ranges import join_ranges, reduce
 from rsdet.models.strip_head import StripHead
 from rsdet.models.stripnet import StripNet
 from rsdet.models.targets import Sampler, Targets, Teaching
+from rsdet.models.training_ops import DepthwiseConv, Dropout
 from rsdet.models.tuning import tune
-from rsdet.models.winograd import WinogradConv
-from rsdet.training.loop import CROP_TEACHING
+from rsdet.models.winograd import TrainableWinogradConv, WinogradConv
+from rsdet.training.loop import teaching_for
+from rsdet.training.settings import TrainingSettings
+
+CROP_TEACHING = teaching_for(build_detector("strip-rcnn-n", 1), TrainingSettings("strip-rcnn-n"))
 
 
 @pytest.mark.parametrize(("block", "dilation"), [(4, 1), (6, 1), (6, 3), (7, 1)])
@@ -159,11 +168,64 @@ def test_unsure_boxes_are_neither_objects_nor_background():
     anchors = torch.tensor([[0.0, 0, 20, 20], [50, 50, 70, 70], [100, 100, 120, 120]])
     labels = targets([[10, 10, 20, 20, 0]])
     labels = Targets(labels.boxes, labels.labels, labels.labelled, torch.tensor([[60.0, 60, 20, 20, 0]]))
-    assert assign_anchors(anchors, (128, 128), labels, CROP_TEACHING)[0].tolist() == [0, -2, -1]
+    assert assign_anchors(anchors, (128, 128), labels, Teaching())[0].tolist() == [0, -2, -1]
+    by_fit = assign_by_fit(anchors, torch.zeros(3), torch.zeros(3, 6), lambda chosen, _: upright(chosen), labels)
+    assert by_fit[0].tolist() == [0, -2, -1]
 
 
 @pytest.mark.parametrize("architecture", ["strip-rcnn-t", "ha-rdet-x101", "lsknet-t", "rtmdet-r-tiny"])
-def test_every_family_predicts_in_bf16(architecture):
-    tuned = tune(build_detector(architecture, 2), torch.device("cpu"), torch.bfloat16)
+@pytest.mark.parametrize("int8", [False, True])
+def test_every_family_predicts_in_bf16(architecture, int8):
+    tuned = tune(build_detector(architecture, 2), torch.device("cpu"), torch.bfloat16, int8)
     (found,) = tuned.predict(torch.randn(1, 3, 64, 64).bfloat16(), [(64, 64)], min_score=0.01, budget=20)
     assert found.boxes.dtype == torch.float32 and found.boxes.isfinite().all()
+
+
+@pytest.mark.parametrize("layer", ["3x3", "dilated", (5, 5), (1, 19)])
+def test_faster_layers_have_the_stock_gradients(layer):
+    torch.manual_seed(0)
+    if isinstance(layer, str):
+        dilation = 3 if layer == "dilated" else 1
+        stock = nn.Conv2d(8, 8, 3, padding=dilation, dilation=dilation)
+        ours, plain = TrainableWinogradConv(stock, 6), stock
+    else:
+        ours = stock = DepthwiseConv(8, *layer)
+        plain = lambda x: nn.Conv2d.forward(stock, x)  # noqa: E731
+    x, gradient = torch.randn(2, 2, 8, 37, 50).unbind()
+    given = [x.contiguous(memory_format=torch.channels_last).requires_grad_(), stock.weight, stock.bias]
+    outputs = [run(given[0]) for run in (ours, plain)]
+    assert type(outputs[0].grad_fn) is not type(outputs[1].grad_fn)
+    torch.testing.assert_close(*([y, *torch.autograd.grad(y, given, gradient)] for y in outputs), atol=5e-3, rtol=1e-3)
+
+
+def test_dropout_keeps_its_rate_and_the_mean():
+    torch.manual_seed(0)
+    x = torch.ones(2, 16, 100, 100, requires_grad=True)
+    y = Dropout(0.1)(x)
+    assert (y == 0).float().mean((0, 2, 3)).tolist() == pytest.approx([0.1] * 16, abs=0.01)
+    assert y.mean().item() == pytest.approx(1, abs=0.003) and torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("low", "high"), [(-3, 5), (0, 900), (-2, -1), (0, 0), (1e-4, 2e-4)])
+@torch.no_grad()
+def test_int8_layers_are_close_on_any_range(dtype, low, high):
+    torch.manual_seed(0)
+    conv, linear = nn.Conv2d(32, 24, 3, 2, 1), nn.Linear(300, 24)
+    for exact, rough, shape in (
+        (conv, Int8Conv(conv.weight, conv.bias, conv), (2, 32, 9, 9)),
+        (linear, Int8Linear(linear.weight, linear.bias), (7, 300)),
+    ):
+        x = torch.empty(shape).uniform_(low, high).to(dtype)
+        assert (rough(x) - exact(x.float())).norm() < 0.02 * exact(x.float()).norm()
+
+
+def test_a_long_object_comes_whole_from_the_reduced_tile_and_its_neighbours_stay():
+    ship, bow, crane, boat = [400, 100, 600, 80, 0], [620, 100, 150, 70, 0], [300, 100, 20, 8, 0], [400, 160, 90, 20, 0]
+    close_up = detections([[*bow, 0.95, 0], [*crane, 0.9, 1], [*boat, 0.8, 0]])
+    joined = join_ranges(close_up, detections([[*ship, 0.7, 0], [*boat, 0.99, 0]]), 256)
+    assert joined.rows().tolist() == [[*crane, 0.9, 1], [*boat, 0.8, 0], [*ship, 0.7, 0]]
+    pixels = torch.randint(256, (2, 20, 31, 3), dtype=torch.uint8)
+    torch.testing.assert_close(
+        reduce(pixels), torch.nn.functional.avg_pool2d(pixels.movedim(3, 1).float(), 3).movedim(1, 3)
+    )

@@ -2,18 +2,20 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple, Self
 
 from rsdet.checkpoints.calibration import Calibration
+from rsdet.pictures import channels_for
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 lacks `crop_px`, `min_score` and the scenes' areas
 
 
 class SceneRecord(NamedTuple):
     name: str
     split: str | None
     sketch: str | None  # a 64-bit hash of the picture, in hexadecimal
+    area: str | None = None  # the part trained on, if not all: WKT, in shares of the width and height
 
 
 @dataclass(frozen=True)
@@ -28,21 +30,27 @@ class ModelInfo:
     gsd_range_m: tuple[float, float] | None = None
     calibration: Calibration | None = None
     training_scenes: tuple[SceneRecord, ...] = ()
+    crop_px: int | None = None  # if objects too long for a training crop of this side were taught reduced
+    min_score: float | None = None  # the threshold that did best on validation data
 
     def __post_init__(self) -> None:
         if not self.classes or not all(
             isinstance(text, str) for text in (self.architecture, self.terms, *self.classes)
         ):
             raise ValueError("its architecture, terms and classes must be text")
-        if (
-            len(self.mean) != 3
-            or len(self.std) != 3
-            or not math.isfinite(sum(self.mean + self.std))
-            or min(self.std) <= 0
-        ):
-            raise ValueError("its normalisation is not three means and three deviations")
+        counts_agree = len(self.mean) == len(self.std) == channels_for(self.band_numbers)
+        if not counts_agree or not math.isfinite(sum(self.mean + self.std)) or min(self.std) <= 0:
+            raise ValueError("its normalisation is not a mean and a deviation for each band")
         if self.gsd_range_m is not None and not 0 < self.gsd_range_m[0] <= self.gsd_range_m[1] < math.inf:
             raise ValueError("its range of ground resolution is not from finer to coarser")
+        if not (self.crop_px is None or self.crop_px > 0) or not 0 <= (self.min_score or 0) <= 1:
+            raise ValueError("its crop or its score threshold is out of range")
+
+    def with_bands(self, numbers: tuple[int, ...] | None) -> Self:
+        """A further band is normalised like the last."""
+        count = channels_for(numbers)
+        mean, std = ((*values, *values[-1:] * count)[:count] for values in (self.mean, self.std))
+        return replace(self, band_numbers=numbers, mean=mean, std=std)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), ensure_ascii=False, separators=(",", ":"))

@@ -35,7 +35,7 @@ def open_model(path: Path) -> Model:
         )
     try:
         # Not on the meta device, whose initialisers take longer to import than these take to run.
-        detector = build_detector(info.architecture, len(info.classes))
+        detector = build_detector(info.architecture, len(info.classes), len(info.mean))
     except SettingsError as error:
         raise ModelError(f"{path} is a {info.architecture} model, which this rsdet lacks; upgrade rsdet.") from error
     fill(detector, tensors, path)

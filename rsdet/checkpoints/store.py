@@ -115,6 +115,7 @@ def model_info(model: PathLike | None = None) -> dict[str, Any]:
         }
         facts |= {
             "calibrated_on": info.calibration and info.calibration.fitted_on,
+            "min_score": info.min_score,
             "training_scenes": len(info.training_scenes),
         }
     if path == bundled_path():

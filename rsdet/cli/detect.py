@@ -16,7 +16,9 @@ def detect(
     crs: Annotated[str | None, typer.Option(help="The CRS of rasters that state none, as with a world file.")] = None,
     aoi: Annotated[str | None, typer.Option(metavar="LAYER", help="Only objects centred in these polygons.")] = None,
     classes: options.Classes = None,
-    min_score: Annotated[float, typer.Option(help="Lowest score to keep.")] = 0.3,
+    min_score: Annotated[
+        float | None, typer.Option(help="Lowest score to keep. [default: the model's own, or 0.3]")
+    ] = None,
     preview: Annotated[Path | None, typer.Option(help="Also draw the boxes on a .png or .jpg.")] = None,
     **inference: Any,
 ) -> None:

@@ -24,7 +24,8 @@ def _flags(
     tile: Annotated[int, typer.Option(help="Largest tile, in pixels.")] = 1024,
     overlap: options.Overlap = None,
     device: options.Device = "auto",
-    precision: Annotated[str, typer.Option(help="auto, fp32, bf16 or fp16.")] = "auto",
+    precision: Annotated[str, typer.Option(help="auto, fp32, bf16, fp16 or int8.")] = "auto",
+    scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
 ) -> None:
     """Only its signature is used."""
 

@@ -81,3 +81,20 @@ def import_model(
       rsdet models import strip_rcnn_s_dota.pth --name strip-rcnn-s-dota
     """
     print(rsdet.import_model(file, out, name=name))
+
+
+@app.command()
+def export(
+    out: Annotated[Path, typer.Option(metavar="FILE.onnx", help="Where to write it.")],
+    model: Annotated[str | None, typer.Argument(help="A name or a file. [default: the bundled model]")] = None,
+    tile: Annotated[int, typer.Option(help="Side of the images that it will take, in pixels.")] = 1024,
+    min_score: Annotated[float, typer.Option(help="Lowest score that it will report.")] = 0.05,
+    check_on: Annotated[str | None, typer.Option(metavar="RASTER", help="Compare with the model on this.")] = None,
+) -> None:
+    """Write a model as ONNX, from image to boxes, and check it in ONNX Runtime.
+
+    \b
+    Example:
+      rsdet models export run/model.safetensors --out boats.onnx
+    """
+    print(f"Wrote {rsdet.export_model(model, out, tile=tile, min_score=min_score, check_on=check_on)}")

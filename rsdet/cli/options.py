@@ -37,7 +37,7 @@ Bands = Annotated[str | None, typer.Option(metavar="R,G,B", help="Band numbers, 
 Overlap = Annotated[
     int | None, typer.Option(help="Pixels that neighbouring tiles share. [default: 200 for tiles of 1024]")
 ]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda (every GPU), cuda:N or mps.")]
 
 
 def listed(text: str | None, kind: Callable[[str], T], flag: str) -> tuple[T, ...] | None:

@@ -1,11 +1,18 @@
+import json
+import os
 from pathlib import Path
-from typing import Annotated, cast
+from typing import Annotated, Any
 
 import typer
 
 import rsdet
 from rsdet.cli import options
-from rsdet.training.settings import TrainingSettings
+from rsdet.cli.tables import print_table
+from rsdet.errors import SettingsError
+from rsdet.evaluation import wording
+from rsdet.training.recipes import DATASETS, MULTI_SCALE
+from rsdet.training.settings import TrainingSettings as Defaults
+from rsdet.training.settings import user_name
 
 
 def train(
@@ -21,20 +28,36 @@ def train(
     start_from: Annotated[
         str | None, typer.Option("--from", metavar="NAME|FILE", help="Weights to start from, or 'scratch'.")
     ] = None,
+    recipe: Annotated[
+        str | None,
+        typer.Option(help=f"A paper's schedule: {', '.join(DATASETS)}; add {MULTI_SCALE} for multi-scale."),
+    ] = None,
+    settings: Annotated[Path | None, typer.Option(metavar="FILE.toml", help="Settings; flags outrank them.")] = None,
+    others: Annotated[
+        list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Any setting; see docs/training.md.")
+    ] = None,
     dataset: options.Dataset = None,
     labels: options.Labels = None,
     class_field: options.ClassField = None,
     aoi: options.LabelledArea = None,
     classes: options.Classes = None,
-    bands: options.Bands = None,
+    bands: Annotated[
+        str | None, typer.Option(metavar="R,G,B,...", help="Any number of bands, from 1. [default: red, green, blue]")
+    ] = None,
+    val: Annotated[
+        float | None, typer.Option(help=f"Share to hold out where there is no val split. [default: {Defaults.val}]")
+    ] = None,
     epochs: Annotated[
         float | None, typer.Option(help="Passes over the data. [default: 12, or 600 steps if more]")
     ] = None,
     steps: Annotated[int | None, typer.Option(help="The schedule's length in steps.")] = None,
-    time: Annotated[str | None, typer.Option(metavar="30m", help="The schedule's length in time.")] = None,
-    crop: Annotated[int, typer.Option(help="Side of a training crop, in pixels.")] = TrainingSettings.crop,
-    batch: Annotated[int, typer.Option(help="Crops in a step.")] = TrainingSettings.batch,
-    learning_rate: Annotated[float, typer.Option(help="The schedule's peak.")] = TrainingSettings.learning_rate,
+    time: Annotated[str | None, typer.Option(metavar="30m", help="Fit the whole run into this time.")] = None,
+    crop: Annotated[int | None, typer.Option(help=f"A crop's side, in pixels. [default: {Defaults.crop}]")] = None,
+    batch: Annotated[int | None, typer.Option(help=f"Crops in a step. [default: {Defaults.batch}]")] = None,
+    pass_size: Annotated[int | None, typer.Option(help="Crops in memory at once on each device.")] = None,
+    learning_rate: Annotated[
+        float | None, typer.Option(help=f"The schedule's peak. [default: {Defaults.learning_rate}]")
+    ] = None,
     gsd_range: Annotated[
         str | None, typer.Option(metavar="0.2,0.5", help="Pixel sizes, in metres, that the model is for.")
     ] = None,
@@ -42,39 +65,46 @@ def train(
     rotate_taps: Annotated[
         bool, typer.Option("--rotate-taps", help="HA-RDet: turn O-AwareConv by the true angle.")
     ] = False,
-    seed: Annotated[int, typer.Option(help="Fixes every random choice.")] = 0,
+    seed: Annotated[int | None, typer.Option(help="Fixes every random choice. [default: 0]")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the last checkpoint in RUN.")] = False,
     device: options.Device = "auto",
 ) -> None:
-    """Train a detector. With neither --model nor --from, fine-tune the bundled one.
+    """Train, validate and calibrate a detector. With neither --model nor --from, fine-tune the bundled one.
 
     \b
     Example:
       rsdet train scene.tif --labels boats.gpkg --out run --time 10m
     """
+    flags: dict[str, Any] = {"model": model, "recipe": recipe, "epochs": epochs, "steps": steps, "time": time}
+    flags |= {"crop": crop, "batch": batch, "pass_size": pass_size, "learning_rate": learning_rate, "val": val}
+    flags |= {"bands": bands, "gsd_range": gsd_range, "rotate_taps": rotate_taps or None, "seed": seed}
+    flags = {name: value for name, value in flags.items() if value is not None}
+    for text in others or ():
+        name, _, value = (part.strip() for part in text.partition("="))
+        name = user_name(name, "--set")
+        if not value or name in flags:
+            raise SettingsError(f"--set cannot be {text!r}; give each setting once, as NAME=VALUE.")
+        flags[name] = value
     path = rsdet.train(
         data,
         out,
-        model=model,
         start_from=start_from,
+        settings=settings,
         dataset=dataset,
         labels=labels,
         class_field=class_field,
         aoi=aoi,
         classes=options.listed(classes, str, "--classes"),
-        bands=options.listed(bands, int, "--bands"),
-        epochs=epochs,
-        steps=steps,
-        time=time,
-        crop=crop,
-        batch=batch,
-        learning_rate=learning_rate,
-        gsd_range=cast("tuple[float, float] | None", options.listed(gsd_range, float, "--gsd-range")),
         terms=terms,
-        rotate_taps=rotate_taps,
-        seed=seed,
         resume=resume,
         device=device,
         progress=True,
+        **flags,
     )
+    if int(os.environ.get("RANK", 0)):  # under torchrun, the first process speaks for all
+        return
+    if (scores := out / "validation.json").exists():
+        summary = json.loads(scores.read_bytes())
+        print_table(*wording.class_table(summary))
+        print(f"\nValidation mAP50: {wording.percent(summary['map'])}")
     print(f"Wrote {path}")

@@ -1,6 +1,7 @@
 """Divides scenes between training and validation, with no pixel on both sides."""
 
 import random
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,25 +13,37 @@ from rsdet.imagery.ground import Earth
 from rsdet.imagery.scene import Scene
 from rsdet.imagery.tiles import Tile
 
-_ENOUGH_SCENES = 5
+ENOUGH_SCENES = 5
 
 
 def validation_scenes(scenes: Sequence[LabelledScene], share: float, seed: int) -> set[str] | None:
     """Names of whole scenes to hold out; None if there are too few, and each must be cut in two."""
-    groups = _groups(scenes)
-    if len(groups) == len(scenes) < _ENOUGH_SCENES:
+    groups = ground_groups(scenes)
+    if len(groups) == len(scenes) < ENOUGH_SCENES:
         return None
     if len(groups) == 1:
         raise SettingsError(
             f"{scenes[0].name} and the other scenes all overlap, so --val would put ground on both sides; "
             "join them into one mosaic with gdalbuildvrt, and split that."
         )
+    return whole_groups(scenes, groups, share, seed)
+
+
+def whole_groups(scenes: Sequence[LabelledScene], groups: list[set[str]], share: float, seed: int) -> set[str]:
+    """Groups at random, but none without objects first, and none that would take most of a class."""
     random.Random(seed).shuffle(groups)
+    counts = {scene.name: Counter(scene.classes) for scene in scenes}
+    totals = Counter(name for scene in scenes for name in scene.classes)
     held_out: set[str] = set()
+    taken: Counter[str] = Counter()
     for group in groups[:-1]:
-        if not held_out or len(held_out) + len(group) / 2 <= share * len(scenes):
+        own = sum((counts[name] for name in group), Counter[str]())
+        greedy = any(taken[name] + count > max(0.5, (1 + share) / 2) * totals[name] for name, count in own.items())
+        fits = len(held_out) + len(group) / 2 <= share * len(scenes) if held_out else bool(own) or not totals
+        if fits and not greedy:
             held_out |= group
-    return held_out
+            taken += own
+    return held_out or groups[0]
 
 
 def cut_in_two(scene: LabelledScene, width: int, height: int, share: float) -> dict[str, Tile]:
@@ -43,7 +56,7 @@ def cut_in_two(scene: LabelledScene, width: int, height: int, share: float) -> d
     return {"train": Tile(0, 0, width, cut), "val": Tile(0, cut, width, height - cut)}
 
 
-def _groups(scenes: Sequence[LabelledScene]) -> list[set[str]]:
+def ground_groups(scenes: Sequence[LabelledScene]) -> list[set[str]]:
     """Scenes that must stay together: tiles of one scene, and rasters that share ground."""
     footprints = np.array([_footprint(scene) for scene in scenes])
     ties = shapely.STRtree(footprints).query(footprints, "intersects").T.tolist()

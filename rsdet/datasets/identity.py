@@ -1,15 +1,16 @@
 """Tells whether a scene is one that a model was trained on."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from urllib.parse import unquote
 
 import cv2
 import numpy as np
+import shapely
 from rasterio.windows import Window
 
 from rsdet.checkpoints.info import SceneRecord
-from rsdet.datasets.labelled import LabelledScene, source_scene
+from rsdet.datasets.labelled import LabelledScene, source_scene, tile_place
 from rsdet.imagery.scene import Scene
 
 _LARGEST_SKETCHED_PIXELS = 1 << 25
@@ -17,7 +18,11 @@ _SKETCH_BITS_APART = 14  # of 64; unrelated pictures differ in about half
 
 
 def record(scene: LabelledScene, split: str | None) -> SceneRecord:
-    return SceneRecord(scene.name, split, _sketch(scene) if source_scene(scene.name) == scene.name else None)
+    area = None
+    if scene.area is not None:
+        size = _size(scene)
+        area = shapely.to_wkt(shapely.transform(scene.area.simplify(0.5), lambda points: points / size), 7)
+    return SceneRecord(scene.name, split, _sketch(scene), area)
 
 
 class TrainingScenes:
@@ -28,17 +33,33 @@ class TrainingScenes:
         for known in records:
             self._by_source[_key(known.name)].append(known)
 
-    def includes(self, scene: LabelledScene, split: str | None) -> bool:
+    def unseen_part(self, scene: LabelledScene, split: str | None) -> LabelledScene | None:
+        """All of a new scene; of one that was trained on in part, the rest, if it has objects; or nothing."""
+        areas = [known.area for known in self._records_of(scene, split)]
+        if not areas or None in areas:
+            return None if areas else scene
+        size = _size(scene)
+        seen = shapely.transform(shapely.make_valid(shapely.from_wkt(areas)), lambda points: points * size)
+        labelled = shapely.box(0, 0, *size) if scene.area is None else scene.area
+        rest = scene.within(labelled - shapely.union_all(shapely.make_valid(seen)))
+        return rest if (rest.difficult == 0).any() else None
+
+    def _records_of(self, scene: LabelledScene, split: str | None) -> Iterator[SceneRecord]:
         source = _key(scene.name)
         namesakes = self._by_source.get(source, [])
-        sketch = record(scene, split).sketch if any(known.sketch for known in namesakes) else None
+        sketch = _sketch(scene) if any(known.sketch for known in namesakes) else None
         for known in namesakes:
             if sketch and known.sketch:
-                if (int(sketch, 16) ^ int(known.sketch, 16)).bit_count() <= _SKETCH_BITS_APART:
-                    return True
-            elif not source.isdigit() or split is None or known.split in (split, None, "trainval"):
-                return True
-        return False
+                same = (int(sketch, 16) ^ int(known.sketch, 16)).bit_count() <= _SKETCH_BITS_APART
+            else:
+                same = not source.isdigit() or split is None or known.split in (split, None, "trainval")
+            if same:  # an area means nothing on a tile of its scene, or on the scene of its tile
+                yield known if tile_place(known.name) == tile_place(scene.name) else known._replace(area=None)
+
+
+def _size(labelled: LabelledScene) -> tuple[int, int]:
+    with Scene(str(labelled.image)) as scene:
+        return scene.width, scene.height
 
 
 def _key(name: str) -> str:
@@ -49,7 +70,7 @@ def _key(name: str) -> str:
 def _sketch(labelled: LabelledScene) -> str | None:
     """Which parts of a picture are brighter than their neighbours: this survives resizing and JPEG."""
     with Scene(str(labelled.image)) as scene:
-        if scene.width * scene.height > _LARGEST_SKETCHED_PIXELS:
+        if tile_place(labelled.name) or scene.width * scene.height > _LARGEST_SKETCHED_PIXELS:
             return None
         rgb = scene.read_rgb(Window(0, 0, scene.width, scene.height), scene.height, scene.width)
     grey = cv2.resize(cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY), (9, 8), interpolation=cv2.INTER_AREA)

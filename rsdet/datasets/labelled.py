@@ -56,6 +56,11 @@ class LabelledScene:
         columns = {name: getattr(self, name)[chosen] for name in ("quads", "classes", "difficult", "places")}
         return replace(self, **columns)
 
+    def within(self, area: shapely.Geometry) -> Self:
+        """Objects centred outside are not scored, but a detection of one is no false alarm either."""
+        inside = shapely.intersects_xy(area, *self.quads.mean(1).T)
+        return replace(self, area=area, difficult=np.where(inside, self.difficult, 1))
+
 
 class Skipped:
     """Everything that was passed over, by reason."""

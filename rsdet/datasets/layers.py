@@ -4,7 +4,6 @@ import logging
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import geopandas
@@ -149,11 +148,8 @@ def read(
                 places[chosen],
             )
             if area:
-                complete = area.on(scene)
-                inside = shapely.intersects_xy(complete, *quads.mean(1).T)
-                # The others are not scored, but a detection of one is no false alarm either.
-                labelled = replace(labelled, area=complete, difficult=np.where(inside, labelled.difficult, 1))
-                in_the_area[chosen[inside]] = True
+                labelled = labelled.within(area.on(scene))
+                in_the_area[chosen[shapely.intersects_xy(labelled.area, *quads.mean(1).T)]] = True
             if labelled.area.is_empty if labelled.area is not None else not len(chosen):
                 skipped.add("rasters outside the labelled area", source)
             else:

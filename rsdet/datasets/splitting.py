@@ -21,6 +21,7 @@ from rsdet.files import PathLike, as_list, file_name_part, staged_folder, writin
 from rsdet.imagery.cutting import Cutter, is_plain_picture, write_png
 from rsdet.imagery.sources import limit_block_cache, open_raster
 from rsdet.imagery.tiles import Tile
+from rsdet.threads import usable_cores
 
 PRESETS = {"single": Windowing(1024, 200), "multi": Windowing(1024, 500, (0.5, 1, 1.5))}
 COUNTS = (
@@ -68,9 +69,7 @@ def split(
     datasets = _load(as_list(data), LabelSource(dataset, labels, class_field, aoi))
     if val and len(datasets) > 1:
         raise SettingsError(f"{data} is divided already; name its training folder alone, or leave --val out.")
-    workers = workers or min(
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 16
-    )
+    workers = workers or min(usable_cores(), 16)
 
     totals: Counter[str] = Counter()
     with (

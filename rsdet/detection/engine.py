@@ -1,18 +1,19 @@
 """One or several models, at one or several scales, over whole scenes."""
 
-import itertools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 import shapely
 import torch
-from numpy.typing import NDArray
 
+import rsdet
 from rsdet.checkpoints.info import ModelInfo
 from rsdet.checkpoints.store import load_model
 from rsdet.classes import ClassList
+from rsdet.detection.cluster import cluster_pool
 from rsdet.detection.fusion import (
     UNCALIBRATED_WARNING,
     as_member,
@@ -23,58 +24,28 @@ from rsdet.detection.fusion import (
 )
 from rsdet.detection.journal import Journal
 from rsdet.detection.options import listed_models
+from rsdet.detection.panel import Panel
+from rsdet.detection.pools import local_pool
 from rsdet.detection.predictor import Predictor, TileDetector
+from rsdet.detection.stream import Job, Tag, run_jobs
 from rsdet.detection.sweep import Sweep, SweepSettings
 from rsdet.errors import SettingsError
 from rsdet.files import PathLike, as_list
 from rsdet.geometry.boxes import corners, from_corners
 from rsdet.geometry.detections import Detections
 from rsdet.imagery.scene import Scene
-from rsdet.imagery.tiles import MAX_TILE, Tile, check_scales
+from rsdet.imagery.tiles import MAX_TILE, check_scales
+from rsdet.pictures import channels_for
 
 log = logging.getLogger(__name__)
 
-_FUSED_FROM_SCORE = 0.05
-
-
-class Panel:
-    """Shows each tile to every member, and mirrored too if asked, as if they were one detector.
-
-    Each showing has class numbers of its own, so that seams are mended within it and not across.
-    """
-
-    def __init__(self, members: Sequence[TileDetector], flip: bool, gsd_range_m: tuple[float, float] | None) -> None:
-        self.showings = list(itertools.product(members, (False, True)[: 1 + flip]))
-        self.classes = tuple(name for member, _ in self.showings for name in member.classes)
-        self.gsd_range_m = gsd_range_m
-        self._first_labels = [0, *itertools.accumulate(len(member.classes) for member, _ in self.showings)]
-
-    @property
-    def fingerprint(self) -> str:
-        return " ".join(f"{member.fingerprint} {mirrored}" for member, mirrored in self.showings)
-
-    def __call__(self, pixels: NDArray[np.uint8], min_score: float) -> Detections:
-        parts = []
-        for (member, mirrored), first_label in zip(self.showings, self._first_labels, strict=False):
-            rows = member(np.ascontiguousarray(pixels[:, ::-1]) if mirrored else pixels, min_score).rows()
-            if mirrored:
-                rows[:, 0], rows[:, 4] = pixels.shape[1] - rows[:, 0], -rows[:, 4]
-            rows[:, 6] += first_label
-            parts.append(rows)
-        return Detections.from_rows(torch.cat(parts))
-
-    def by_showing(self, found: Detections) -> list[Detections]:
-        own = (
-            found[(found.labels >= first) & (found.labels < end)]
-            for first, end in itertools.pairwise(self._first_labels)
-        )
-        return [replace(part, labels=part.labels - first) for part, first in zip(own, self._first_labels, strict=False)]
+_USUAL_MIN_SCORE, _FUSED_FROM_SCORE = 0.3, 0.05
 
 
 class Engine:
     def __init__(
         self,
-        min_score: float,
+        min_score: float | None,
         fit_px: int | None = None,
         *,
         model: PathLike | TileDetector | Sequence[PathLike | TileDetector] | None = None,
@@ -89,14 +60,16 @@ class Engine:
         overlap: int | None = None,
         device: str = "auto",
         precision: str = "auto",
+        scheduler: str | None = None,
     ) -> None:
-        self.settings = SweepSettings(min_score, MAX_TILE if fit_px else tile, overlap, gsd)
+        """Without `min_score`, a model that reports its own scores has the threshold that its file states."""
+        self.settings = SweepSettings(min_score or 0, MAX_TILE if fit_px else tile, overlap, gsd)
         check_merge(merge)
         check_scales(scales or (1,))
         if fit_px and scales:
             raise SettingsError(f"This benchmark resizes every image to fit {fit_px} pixels; leave --scales out.")
         self.scales = sorted(set(scales or (1,)), key=lambda scale: (abs(np.log(scale)), scale))
-        self.min_score, self.fit_px, self.flip, self.merge = min_score, fit_px, flip, merge
+        self.fit_px, self.flip, self.merge = fit_px, flip, merge
 
         self.members = [
             source if isinstance(source, TileDetector) else Predictor(load_model(source), device, precision, fit_px)
@@ -108,10 +81,22 @@ class Engine:
         if bands is None and len(trained_bands) > 1:
             raise SettingsError("The models were trained on different bands, and each tile is read once; set --bands.")
         self.bands = bands or trained_bands.pop()
+        for name, info in zip(self.names, self.infos, strict=True):
+            if (taken := len(info.mean) if info else 3) != channels_for(self.bands):
+                wanted = "one band, or three as red,green,blue" if taken == 3 else f"{taken} bands"
+                raise SettingsError(f"{name} cannot take {len(self.bands or ())} bands; set --bands to {wanted}.")
         own = [info.calibration if info else None for info in self.infos]
         self.calibrations = member_calibrations(self.names, as_list(calibration or []), own, uncalibrated)
+        stated = self.infos[0] and self.infos[0].min_score
+        own_scores = len(self.members) == 1 and not any(self.calibrations)
+        self.min_score = min_score if min_score is not None else stated if stated and own_scores else _USUAL_MIN_SCORE
+        self.settings = replace(self.settings, min_score=self.min_score)
         self.classes = ClassList(name for member in self.members for name in member.classes)
-        self._panel = Panel(self.members, flip, None if gsd else self._shared_gsd_range())
+        self._panel, self.scheduler = Panel(self.members, flip), scheduler
+        self._gsd_range_m = None if gsd else self._shared_gsd_range()
+        for member in self.members:
+            if isinstance(member, Predictor):
+                self._precision(member)  # refuses a device or a precision that is not here, before any work
 
     def listen_below_min_score(self) -> None:
         """For a threshold on fused scores: weak opinions count too, where several are fused or calibrated."""
@@ -120,18 +105,26 @@ class Engine:
 
     def sweeps(self, scene: Scene, area: shapely.Geometry | None = None) -> list[Sweep]:
         """One for each scale, the nearest to 1 first."""
-        return [Sweep(scene, self._panel, self.settings, area, scale) for scale in self.scales]
+        return [Sweep(scene, self._gsd_range_m, self.settings, area, scale) for scale in self.scales]
+
+    @property
+    def fingerprint(self) -> str:
+        """Differs whenever a tile's boxes might."""
+        return f"{rsdet.__version__} {self._panel.fingerprint} {self.settings.tile_score}"
 
     def find(
-        self,
-        sweeps: Sequence[Sweep],
-        journal: Journal | None = None,
-        on_tile: Callable[[Sweep, Tile, NDArray[np.uint8] | None], object] | None = None,
-    ) -> Detections:
-        """A scene's objects, best first, in the pixels of the first sweep's view."""
+        self, jobs: Iterable[Job[Tag]], tiles: int, journal: Journal | None = None
+    ) -> Generator[tuple[Job[Tag], Detections], None, None]:
+        """Each scene's objects, best first, in the pixels of its first sweep's view. `tiles` is a rough total."""
+        tile_px = self.fit_px or self.settings.tile
+        where = cluster_pool(self._panel, self.scheduler) if self.scheduler else local_pool(self._panel, tiles, tile_px)
+        with where as pool, closing(run_jobs(jobs, pool, self.settings.tile_score, journal)) as results:
+            for job, by_sweep in results:
+                yield job, self._fuse(job.sweeps, by_sweep)
+
+    def _fuse(self, sweeps: Sequence[Sweep], by_sweep: Sequence[Detections]) -> Detections:
         by_scale = []
-        for sweep in sweeps:
-            found = sweep.run(journal, on_tile)
+        for sweep, found in zip(sweeps, by_sweep, strict=True):
             if sweep is not sweeps[0]:
                 quads = sweeps[0].view.from_raster(sweep.view.to_raster(corners(found.boxes).numpy()))
                 found = replace(found, boxes=from_corners(torch.from_numpy(quads)))
@@ -151,19 +144,16 @@ class Engine:
     def announce(self) -> None:
         for member in self.members:
             if isinstance(member, Predictor):
+                where = "Dask's workers" if self.scheduler else member.device
                 log.info(
-                    "Model: %s, on %s in %s. Terms: %s.",
-                    member.name,
-                    member.device,
-                    member.precision,
-                    member.info.terms,
+                    "Model: %s, on %s in %s. Terms: %s.", member.name, where, self._precision(member), member.info.terms
                 )
         if len(self.members) > 1 and not all(self.calibrations):
             log.warning(UNCALIBRATED_WARNING)
 
     def __str__(self) -> str:
         members = " + ".join(
-            f"{name} in {member.precision}" if isinstance(member, Predictor) else name
+            f"{name} in {self._precision(member)}" if isinstance(member, Predictor) else name
             for name, member in zip(self.names, self.members, strict=True)
         )
         if len(self.members) > 1:
@@ -174,6 +164,10 @@ class Engine:
         scales = f"scale{'s' * (len(self.scales) > 1)} {', '.join(f'{scale:g}' for scale in sorted(self.scales))}"
         merge = f", merged by {self.merge}" * (self.merge != "auto")
         return f"{members}; {scales}{' and mirrored' * self.flip}{merge}; {sizing}; scores from {self.min_score:g}"
+
+    def _precision(self, member: Predictor) -> str:
+        """A cluster's workers each choose for their own hardware."""
+        return member.asked_precision if self.scheduler else member.precision
 
     def _shared_gsd_range(self) -> tuple[float, float] | None:
         ranges = [member.gsd_range_m for member in self.members if member.gsd_range_m]

@@ -13,23 +13,23 @@ from numpy.typing import NDArray
 from rsdet.files import writing
 
 
-def tile_key(context: str, pixels: NDArray[np.uint8]) -> bytes:
-    """Work is known by the pixels that the model saw, so no change to a raster can go unnoticed."""
-    digest = hashlib.sha256(f"{context} {pixels.shape}".encode())
-    digest.update(np.ascontiguousarray(pixels).data)
-    return digest.digest()
-
-
 class Journal:
     """Lies beside the output, and is deleted when its `with` block ends without an error."""
 
-    def __init__(self, out: Path) -> None:
+    def __init__(self, out: Path, fingerprint: str) -> None:
+        self.fingerprint = fingerprint
         self.path = out.with_name(f".{out.name}.progress")
         self.reused = 0
         with writing(self.path, sqlite3.Error):
             self._database = sqlite3.connect(self.path, isolation_level=None)
             self._database.execute("PRAGMA journal_mode = TRUNCATE")
             self._database.execute("CREATE TABLE IF NOT EXISTS tiles (key BLOB PRIMARY KEY, rows BLOB)")
+
+    def key(self, place: str, pixels: NDArray[np.uint8]) -> bytes:
+        """Work is known by the pixels that the model saw, so no change to a raster can go unnoticed."""
+        digest = hashlib.sha256(f"{self.fingerprint} {place} {pixels.shape}".encode())
+        digest.update(np.ascontiguousarray(pixels).data)
+        return digest.digest()
 
     def get(self, key: bytes) -> torch.Tensor | None:
         with writing(self.path, sqlite3.Error):

@@ -21,7 +21,8 @@ class InferenceOptions(TypedDict, total=False):
     tile: int
     overlap: int | None
     device: str
-    precision: str
+    precision: str  # auto, fp32, bf16, fp16 or int8
+    scheduler: str | None  # a Dask scheduler's address
 
 
 def listed_models(model: Any) -> list[Any]:

@@ -2,8 +2,8 @@
 
 import functools
 import logging
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Unpack
 
@@ -18,6 +18,7 @@ from rsdet.datasets.layers import Area, missed_raster
 from rsdet.detection.engine import Engine
 from rsdet.detection.journal import Journal
 from rsdet.detection.options import InferenceOptions
+from rsdet.detection.stream import Job
 from rsdet.detection.sweep import Sweep
 from rsdet.errors import RasterError, SettingsError
 from rsdet.files import PathLike, as_list, check_writable, file_name_part
@@ -45,7 +46,7 @@ def detect(
     crs: str | None = None,
     aoi: PathLike | None = None,
     classes: Sequence[str] | None = None,
-    min_score: float = 0.3,
+    min_score: float | None = None,
     preview: PathLike | None = None,
     progress: bool = False,
     **inference: Unpack[InferenceOptions],
@@ -54,6 +55,7 @@ def detect(
 
     The result has one polygon for each object, in the first scene's CRS, with `class`, `score`,
     `length_m`, `width_m`, `azimuth` and `scene`. With `out`, an interrupted call resumes.
+    `min_score` defaults to the model's own threshold, or else 0.3.
     """
     sources = find_rasters(as_list(scenes))
     if not sources:
@@ -69,23 +71,30 @@ def detect(
     for path in (*([] if out is None else [Path(out)]), *pictures.values()):
         check_writable(path, [*sources.values(), aoi])
     engine.announce()
+    if min_score is None:
+        log.info("Keeping scores from %g; --min-score changes that.", engine.min_score)
 
-    with ExitStack() as stack:
-        journal = None if out is None else stack.enter_context(Journal(Path(out)))
-        bar = stack.enter_context(tqdm(total=sum(plans.values()), unit="tile", disable=None if progress else True))
-        layers = []
+    def open_scenes(bar: tqdm) -> Generator[Job[tuple[str, Preview | None]], None, None]:
         for name in plans:
             with Scene(sources[name], bands=engine.bands, crs=crs) as scene:
                 sweeps = engine.sweeps(scene, area.on(scene) if area else None)
-                view, picture = sweeps[0].view, Preview(sweeps[0].tiles) if pictures else None
-                log.info("%s", view)
-                found = engine.find(sweeps, journal, functools.partial(_on_tile, bar, sweeps[0], picture))
-                found = _for_the_map(found, wanted, min_score)
-                quads, names = corners(found.boxes).numpy(), np.array(engine.classes.names, object)
-                fields = {"class": names[found.labels.numpy()], "score": found.scores.numpy().round(6)}
-                layers.append(features(scene.ground.to_map(view.to_raster(quads)), fields, name, scene.ground))
-                if picture:
-                    picture.save(pictures[name], quads, found.labels.numpy(), engine.classes.names)
+                picture = Preview(sweeps[0].tiles) if pictures else None
+                log.info("%s", sweeps[0].view)
+                yield Job((name, picture), sweeps, functools.partial(_on_tile, bar, sweeps[0], picture))
+
+    with ExitStack() as stack:
+        journal = None if out is None else stack.enter_context(Journal(Path(out), engine.fingerprint))
+        bar = stack.enter_context(tqdm(total=sum(plans.values()), unit="tile", disable=None if progress else True))
+        jobs = stack.enter_context(closing(open_scenes(bar)))
+        layers = []
+        for job, found in stack.enter_context(closing(engine.find(jobs, sum(plans.values()), journal))):
+            (name, picture), view = job.tag, job.sweeps[0].view
+            found, ground = _for_the_map(found, wanted, engine.min_score), view.scene.ground
+            quads, names = corners(found.boxes).numpy(), np.array(engine.classes.names, object)
+            fields = {"class": names[found.labels.numpy()], "score": found.scores.numpy().round(6)}
+            layers.append(features(ground.to_map(view.to_raster(quads)), fields, name, ground))
+            if picture:
+                picture.save(pictures[name], quads, found.labels.numpy(), engine.classes.names)
         if journal and journal.reused:
             log.info("Reused %s tiles from an interrupted run.", f"{journal.reused:,}")
         layer = combine(layers)

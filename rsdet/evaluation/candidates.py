@@ -1,5 +1,6 @@
 """What is being judged, from a model or from saved results, set against the labels that count."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -18,7 +19,9 @@ from rsdet.evaluation.placing import read_results
 from rsdet.evaluation.results import Results
 from rsdet.files import PathLike, as_list
 
-_LOWEST_SCORE = 0.05  # the papers'
+log = logging.getLogger(__name__)
+
+LOWEST_SCORE = 0.05  # the papers'
 
 
 class Comparison(NamedTuple):
@@ -90,12 +93,18 @@ def obtain_results(
         from rsdet.evaluation.predictions import predict_scenes
 
         engine, scenes = (
-            Engine(_LOWEST_SCORE if min_score is None else min_score, LAYOUTS[source.layout].fit_px, **inference),
+            Engine(LOWEST_SCORE if min_score is None else min_score, LAYOUTS[source.layout].fit_px, **inference),
             source.with_images(),
         )
         training = TrainingScenes(record for info in engine.infos if info for record in info.training_scenes)
-        trained_on = {scene.name for scene in scenes if training.includes(scene, source.split)}
-        scenes = scenes if run_all else _without(scenes, trained_on)
+        unseen = {scene.name: training.unseen_part(scene, source.split) for scene in scenes}
+        trained_on = {scene.name for scene in scenes if unseen[scene.name] is not scene}
+        if not run_all:
+            parts = [part for scene in scenes if (part := unseen[scene.name]) and scene.name in trained_on]
+            if parts:
+                log.info("Only the ground that was not trained on counts in %s.", ", ".join(p.name for p in parts))
+            trained_on -= {part.name for part in parts}
+            scenes = _without([unseen[scene.name] or scene for scene in scenes], trained_on)
         found = predict_scenes(scenes, engine, progress)
         candidate = Candidate(scenes, found, str(engine), engine.classes.names, sorted(trained_on))
     source.skipped.report()

@@ -1,6 +1,5 @@
 """Finds the labelled object that each detection overlaps most, by exact polygon IoU."""
 
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from rsdet.classes import ClassList
 from rsdet.datasets.labelled import LabelledScene, minimum_rectangles, outlines
 from rsdet.datasets.layouts import Layout
 from rsdet.evaluation.results import Results
+from rsdet.threads import usable_cores
 
 MIN_IOU = 0.5
 _DETECTIONS_AT_ONCE = 1 << 14
@@ -76,7 +76,7 @@ def best_overlaps(
         order = order[iou[order] >= min_iou]
         best[detection[order]], best_iou[detection[order]] = target[order], iou[order]
 
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+    with ThreadPoolExecutor(min(usable_cores(), 8)) as pool:
         list(pool.map(match, range(0, len(best), _DETECTIONS_AT_ONCE)))
     return best, best_iou
 

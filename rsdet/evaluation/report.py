@@ -19,6 +19,7 @@ from rsdet.files import staged
 from rsdet.imagery.scene import Scene
 from rsdet.imagery.view import SceneView
 from rsdet.outputs.preview import draw_quads
+from rsdet.pictures import as_rgb
 
 _CHIPS = 24
 _CHIP_PX = 176
@@ -96,7 +97,7 @@ def _chip_picture(
         view = SceneView(scene, scale=_CHIP_PX / max(1.6 * extent, 64))
         size = np.minimum(_CHIP_PX, (view.width, view.height))
         origin = (view.from_raster(quad).mean(0) - size / 2).clip(0, (view.width, view.height) - size).astype(int)
-        rgb = view.read(*origin.tolist(), *size.tolist())
+        rgb = as_rgb(view.read(*origin.tolist(), *size.tolist()))
     draw_quads(rgb, view.from_raster(labelled.quads) - origin, _LABEL_COLOUR)
     draw_quads(rgb, view.from_raster(quad[None]) - origin, colour)
     return base64.b64encode(cv2.imencode(".jpg", rgb[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 90])[1].tobytes()).decode()

@@ -15,6 +15,7 @@ from rsdet.evaluation.results import Results
 METRICS = ("voc07", "voc12")
 HIT, FALSE_ALARM, IGNORED = 1, 0, -1
 _IOUS = np.arange(10, 20) / 20
+_THRESHOLDS = np.arange(5, 19) / 20
 _ASPECT_EDGES = (1, 2, 3, 5, 8, math.inf)
 _SIZE_EDGES_PX = (0, 16, 32, 96, math.inf)
 
@@ -88,6 +89,15 @@ class Scores:
             "by_aspect_ratio": self._by_range(aspects[0].clip(1), aspects[1].clip(1), _ASPECT_EDGES),
             "by_size_px": self._by_range(sizes[0], sizes[1], _SIZE_EDGES_PX),
         }
+
+    def shared_threshold(self) -> float:
+        """One score threshold for all classes: the middle of those with nearly the best mean F1."""
+        f1 = np.zeros(len(_THRESHOLDS))
+        for label in np.flatnonzero(self.objects):
+            own = self._of_class[label]
+            outcome = np.where(self.found.score[own] >= _THRESHOLDS[:, None], self.outcome[own], IGNORED)
+            f1 += 2 * (outcome == HIT).sum(1) / ((outcome != IGNORED).sum(1) + self.objects[label])
+        return round(float(np.median(_THRESHOLDS[f1 >= 0.98 * f1.max()])), 2)
 
     def confident(self) -> NDArray[np.bool_]:
         """The detections at or above their class's best score threshold."""

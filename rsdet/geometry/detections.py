@@ -32,6 +32,10 @@ class Detections:
         """(N, 7) on the CPU, in double precision: box, score, label."""
         return torch.column_stack([column.cpu().double() for column in (self.boxes, self.scores, self.labels)])
 
+    def scaled(self, x: float, y: float) -> "Detections":
+        """For factors that are equal but for rounding: angles stay as they are."""
+        return Detections(self.boxes * self.boxes.new_tensor([x, y, x, y, 1]), self.scores, self.labels)
+
     def suppress(self, iou_threshold: float) -> "Detections":
         """What NMS within each class keeps, best first."""
         return self[rotated_nms(self.boxes, self.scores, iou_threshold, self.labels)]

@@ -4,9 +4,18 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.compiler import is_exporting
 
 from rsdet.geometry.boxes import hulls
 from rsdet.geometry.overlap import paired_hull_iou, paired_iou, touching_pairs
+
+_GROUP_SPACING_PX = 8192
+_EXPORTED_ROUNDS = 16  # settles any chain of this many boxes, each of which overlaps the next
+
+
+def highest(values: Tensor, count: int) -> Tensor:
+    """Indices of at most `count` values, highest first."""
+    return values.argsort(descending=True)[:count] if is_exporting() else values.topk(min(count, len(values))).indices
 
 
 def rotated_nms(boxes: Tensor, scores: Tensor, iou_threshold: float, groups: Tensor | None = None) -> Tensor:
@@ -17,6 +26,11 @@ def rotated_nms(boxes: Tensor, scores: Tensor, iou_threshold: float, groups: Ten
 
 def hull_nms(outlines: Tensor, scores: Tensor, iou_threshold: float, groups: Tensor | None = None) -> Tensor:
     """`rotated_nms` for upright boxes. Unlike torchvision's, its time does not grow with all pairs."""
+    if is_exporting():  # ONNX has this operator
+        from torchvision.ops import nms
+
+        apart = 0 if groups is None else groups[:, None] * _GROUP_SPACING_PX
+        return nms(outlines + apart, scores, iou_threshold)
     # Boxes that overlap this much have centres so close that these small cores touch too.
     centre, size = (outlines[:, :2] + outlines[:, 2:]) / 2, outlines[:, 2:] - outlines[:, :2]
     core = size / 2 * (1.001 - iou_threshold) / (1 + iou_threshold)
@@ -33,11 +47,16 @@ def suppress(
     Each round settles the items that have no better, unsettled rival, and asks `clash` about their
     pairs alone. A cluster of n near-copies thus costs n polygon clippings, not n squared.
     """
-    order = scores.argsort(descending=True, stable=True)
+    order = scores.argsort(descending=True) if is_exporting() else scores.argsort(descending=True, stable=True)
     rank = order.argsort()
     ordered = rank[first] < rank[second]
     better, worse = first[ordered], second[ordered]
     dropped = torch.zeros_like(order, dtype=torch.bool)
+    if is_exporting():  # a graph has no loop; each round drops what the last round's survivors clash with
+        votes = clash(better, worse).float() if clash else torch.ones_like(better).float()
+        for _ in range(_EXPORTED_ROUNDS):
+            dropped = torch.zeros_like(scores).scatter_add(0, worse, votes * ~dropped[better]) > 0
+        return order[~dropped[order]]
     while len(better):
         waiting = torch.zeros_like(dropped).index_fill_(0, worse, True)
         settled = ~waiting[better]

@@ -2,11 +2,17 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_exporting
 
 from rsdet.geometry.boxes import corners, hulls
 
 _BLOCK_ROWS = 256
 _BLOCK_PAIRS = 1 << 15
+
+
+def in_blocks(rows: Tensor, size: int) -> tuple[Tensor, ...]:
+    """Bounds memory. An exported graph cannot loop over a number of rows that it does not know."""
+    return (rows,) if is_exporting() else rows.split(size)
 
 
 def intersection_area(a: Tensor, b: Tensor) -> Tensor:
@@ -20,7 +26,7 @@ def intersection_area(a: Tensor, b: Tensor) -> Tensor:
     dx, dy = (b[:, :2] - a[:, :2]).unbind(-1)
     seen_from_a = torch.stack([dx * cos + dy * sin, dy * cos - dx * sin, b[:, 2], b[:, 3], b[:, 4] - a[:, 4]], -1)
     x0, y0 = corners(seen_from_a).permute(2, 1, 0).contiguous()
-    x1, y1 = x0.roll(-1, 0), y0.roll(-1, 0)
+    x1, y1 = torch.cat([x0[1:], x0[:1]]), torch.cat([y0[1:], y0[:1]])
     half_w, half_h = a[:, 2] / 2, a[:, 3] / 2
 
     # The part of each edge that lies between a's left and right sides.
@@ -45,26 +51,34 @@ def intersection_area(a: Tensor, b: Tensor) -> Tensor:
 
 def paired_iou(a: Tensor, b: Tensor) -> Tensor:
     """IoU of a[i] with b[i]; 0 where either has no area."""
-    blocks = zip(a.split(_BLOCK_PAIRS), b.split(_BLOCK_PAIRS), strict=True)
+    blocks = zip(in_blocks(a, _BLOCK_PAIRS), in_blocks(b, _BLOCK_PAIRS), strict=True)
     shared = torch.cat([intersection_area(*block) for block in blocks])
     return shared / (_area(a) + _area(b) - shared).clamp(min=torch.finfo(a.dtype).tiny)
 
 
 def touching_pairs(hulls_a: Tensor, hulls_b: Tensor) -> tuple[Tensor, Tensor]:
     """Indices of the pairs of hulls that meet, found without an all-pairs matrix."""
+    if is_exporting():
+        return _meeting(hulls_a, hulls_b.T)
     none = hulls_a.new_zeros(0, dtype=torch.long)
     firsts, seconds = [none], [none]
     if len(hulls_a) and len(hulls_b):
-        b_left, b_top, b_right, b_bottom = hulls_b.T.contiguous()
+        sides_b = hulls_b.T.contiguous()
         # A block of neighbours in x is compared only with the hulls that reach its strip.
         for rows in hulls_a[:, 0].argsort().split(_BLOCK_ROWS):
-            left, top, right, bottom = hulls_a[rows].T.contiguous()[..., None]
-            near = ((b_right >= left.min()) & (b_left <= right.max())).nonzero()[:, 0]
-            meet = (b_right[near] >= left) & (b_left[near] <= right) & (b_bottom[near] >= top) & (b_top[near] <= bottom)
-            row, column = meet.nonzero().T
+            block = hulls_a[rows]
+            near = ((sides_b[2] >= block[:, 0].min()) & (sides_b[0] <= block[:, 2].max())).nonzero()[:, 0]
+            row, column = _meeting(block, sides_b.index_select(1, near))
             firsts.append(rows[row])
             seconds.append(near[column])
     return torch.cat(firsts), torch.cat(seconds)
+
+
+def _meeting(outlines: Tensor, other_sides: Tensor) -> tuple[Tensor, Tensor]:
+    left, top, right, bottom = outlines.T.contiguous()[..., None]
+    meet = (other_sides[2] >= left) & (other_sides[0] <= right) & (other_sides[3] >= top) & (other_sides[1] <= bottom)
+    row, column = meet.nonzero().T
+    return row, column
 
 
 def sparse_iou(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:

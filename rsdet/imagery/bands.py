@@ -9,13 +9,14 @@ from rasterio.io import DatasetReader
 from rsdet.errors import SettingsError
 from rsdet.imagery.sources import display_name
 
+MAX_BANDS = 128
 _RGB = ("red", "green", "blue")
 _WORLDVIEW_RGB = (5, 3, 2)
 
 
 @dataclass(frozen=True)
 class BandChoice:
-    indexes: tuple[int, ...]  # from 1: red, green and blue, or a single grey or palette band
+    indexes: tuple[int, ...]  # from 1: red, green and blue, a single grey or palette band, or a model's own
     reason: str
 
     def __str__(self) -> str:
@@ -24,7 +25,7 @@ class BandChoice:
 
 def choose_bands(raster: DatasetReader, wanted: Sequence[int] | None = None) -> BandChoice:
     if wanted is not None:
-        if len(wanted) not in (1, 3) or not all(1 <= band <= raster.count for band in wanted):
+        if not 0 < len(wanted) <= MAX_BANDS or not all(1 <= band <= raster.count for band in wanted):
             raise SettingsError(
                 f"{display_name(raster.name)} has bands 1 to {raster.count}, so it cannot show "
                 f"{','.join(map(str, wanted))}; set --bands to one of them, or to three as red,green,blue."

@@ -48,7 +48,7 @@ class Scene:
         self.raster.close()
 
     def read_rgb(self, window: Window, height: int, width: int) -> NDArray[np.uint8]:
-        """A window as (height, width, 3), black wherever there is no data."""
+        """A window as (height, width, 3), or of as many bands as were chosen; black wherever there is no data."""
         with reading(self.source):
             values = self._read(window, self.bands.indexes, (height, width))
             valid = self._declared_valid(values, window)
@@ -56,7 +56,7 @@ class Scene:
                 rgb = self._palette[values[0]]
             else:
                 bands = list(values if self.stretch is None else self.stretch.apply(values))
-                rgb = cv2.merge(bands * (3 // len(bands)))
+                rgb = cv2.merge(bands * 3 if len(bands) == 1 else bands)
         if valid is not None:
             rgb = cv2.copyTo(rgb, valid.view(np.uint8))
         return np.asarray(rgb, np.uint8)
@@ -65,6 +65,10 @@ class Scene:
         """True only where the file's structure shows, cheaply, that a window holds no data."""
         with reading(self.source):
             return self._known_blank(window)
+
+    @property
+    def unused_bands(self) -> list[int]:
+        return [band for band in self.raster.indexes if band not in (*self.bands.indexes, self._alpha_band)]
 
     @cached_property
     def stretch(self) -> Stretch | None:

@@ -10,6 +10,7 @@ from rasterio.windows import Window
 from rsdet.errors import RasterError, SettingsError
 from rsdet.imagery.ground import Points
 from rsdet.imagery.scene import Scene
+from rsdet.pictures import channels_for, warp
 
 MAX_ENLARGEMENT = 4
 _FINEST_PIXEL_M = 1e-4
@@ -87,13 +88,13 @@ class SceneView:
         """A part of the view, which must lie inside it, as (height, width, 3) RGB."""
         left, right = self._scaled_span(x, y, width, height)
         if left >= right:
-            return np.zeros((height, width, 3), np.uint8)
+            return np.zeros((height, width, channels_for(self.scene.bands.indexes)), np.uint8)
         rgb = self.scene.read_rgb(self._window(left, right, y, height), height, right - left)
         if self._flipped:
             rgb = np.ascontiguousarray(rgb[::-1])
         if self._shear:
             unshear = np.array([[1, self._shear, left - x + self._shift + self._shear * (y + 0.5)], [0, 1, 0]])
-            rgb = np.asarray(cv2.warpAffine(rgb, unshear, (width, height), flags=cv2.INTER_CUBIC), np.uint8)
+            rgb = warp(rgb, unshear, width, height, cv2.INTER_CUBIC)
         return rgb
 
     def cache_bytes(self, rows: int, columns: int) -> int:

@@ -9,6 +9,7 @@ from rsdet.models.cascade_head import CascadeHead
 from rsdet.models.detector import Detector
 from rsdet.models.fpn import FeaturePyramid
 from rsdet.models.hybrid_rpn import HybridAnchorRpn
+from rsdet.models.inputs import set_channels
 from rsdet.models.lsknet import SelectiveKernelGate
 from rsdet.models.roi_head import TwoLayerHead
 from rsdet.models.rpn import OrientedRpn
@@ -68,8 +69,10 @@ ARCHITECTURES: dict[str, Callable[[int], Network]] = {
 }
 
 
-def build_detector(architecture: str, classes: int) -> Network:
+def build_detector(architecture: str, classes: int, channels: int = 3) -> Network:
     """An untrained detector."""
     if architecture not in ARCHITECTURES:
         raise SettingsError(f"There is no architecture named {architecture!r}; choose from {', '.join(ARCHITECTURES)}.")
-    return ARCHITECTURES[architecture](classes)
+    detector = ARCHITECTURES[architecture](classes)
+    set_channels(detector, channels)
+    return detector

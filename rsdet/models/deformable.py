@@ -3,10 +3,11 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_exporting
 
 from rsdet.models.sampling import as_rows, sample_sums
 
-_VALUES_AT_ONCE = {"cpu": 1 << 22}  # of gathered taps, which then stay in cache
+_VALUES_AT_ONCE = {"cpu": 1 << 22, "onnx": 1 << 25}  # of gathered taps, which then stay in cache
 _MOST_VALUES_AT_ONCE = 1 << 27
 
 
@@ -22,11 +23,17 @@ class DeformableConv(nn.Module):
         self.groups = groups
         self.weight = nn.Parameter(torch.empty(channels, channels // groups, 3, 3))
         nn.init.kaiming_normal_(self.weight, mode="fan_out")
+        self.product: nn.Module | None = None  # tuning may put a cheaper form of the kernel here
+
+    def kernel(self) -> Tensor:
+        return self.weight.permute(0, 2, 3, 1).flatten(1)
 
     def forward(self, feature_map: Tensor, image: Tensor, x: Tensor, y: Tensor, mask: Tensor | None = None) -> Tensor:
         """(N, C) outputs, whose taps read at (N, 9, G) positions in cells, for G groups of channels."""
-        kernel = self.weight.permute(0, 2, 3, 1).flatten(1)
-        step = _VALUES_AT_ONCE.get(x.device.type, _MOST_VALUES_AT_ONCE) // (9 * feature_map.shape[1])
+        kernel = self.kernel()
+        step = _VALUES_AT_ONCE.get("onnx" if is_exporting() else x.device.type, _MOST_VALUES_AT_ONCE) // (
+            9 * feature_map.shape[1]
+        )
         outputs = []
         for part in (slice(start, start + step) for start in range(0, max(len(x), 1), step)):
             weight = 1.0 if mask is None else mask[part, ..., None]
@@ -34,7 +41,7 @@ class DeformableConv(nn.Module):
                 feature_map, image[part], x[part, ..., None], y[part, ..., None], weight, zero_padded=True
             )
             if self.groups == 1:
-                outputs.append(F.linear(taps.flatten(1), kernel))
+                outputs.append(self.product(taps.flatten(1)) if self.product else F.linear(taps.flatten(1), kernel))
             else:
                 grouped = taps.unflatten(2, (self.groups, -1)).permute(2, 0, 1, 3).flatten(2)
                 outputs.append((grouped @ kernel.unflatten(0, (self.groups, -1)).mT).transpose(0, 1).flatten(1))

@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_exporting
 
 from rsdet.geometry.detections import NMS_IOU, Detections
+from rsdet.geometry.overlap import in_blocks
 from rsdet.models.cascade_head import CascadeHead
 from rsdet.models.fpn import FeaturePyramid
 from rsdet.models.proposals import LevelOutput, ProposalNetwork
@@ -19,14 +21,14 @@ _PROMISING_SCORE = 0.25
 _ROIS_AT_ONCE = 1024  # bounds memory on crowded tiles
 
 
-def with_room_for_all(attempt: Callable[[int], tuple[Detections, float]], budget: int, min_score: float) -> Detections:
+def with_room_for_all(attempt: Callable[[int], tuple[Detections, Tensor]], budget: int, min_score: float) -> Detections:
     """Raises the budget of candidates while many confident objects fill it, so that no crowd is capped.
 
     `attempt` gives the objects for a budget, and the best score of the candidates that it left out.
     """
     while True:
         found, best_left_out = attempt(budget)
-        crowded = int((found.scores > CONFIDENT).sum()) * _CANDIDATES_PER_OBJECT > budget
+        crowded = not is_exporting() and (found.scores > CONFIDENT).sum() * _CANDIDATES_PER_OBJECT > budget
         if not crowded or best_left_out <= _PROMISING_SCORE:
             return found[found.scores > min_score]
         budget *= 4
@@ -47,7 +49,7 @@ class Detector(nn.Module):
     def features(self, images: Tensor) -> list[Tensor]:
         return self.neck(self.backbone(images))
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def predict(
         self, images: Tensor, sizes: Sequence[Size], *, min_score: float = 0.05, budget: int = 2000
     ) -> list[Detections]:
@@ -77,11 +79,11 @@ class Detector(nn.Module):
         image: int,
         size: Size,
         budget: int,
-    ) -> tuple[Detections, float]:
+    ) -> tuple[Detections, Tensor]:
         proposed = self.rpn.propose(levels, image, size, budget, self.rpn.min_objectness)
         columns = (proposed.boxes, torch.full_like(proposed.scores, image).long(), self.rpn.evidence(proposed.scores))
         candidates = [
             self.head.detect(maps, rois, images, size, min_score, evidence)
-            for rois, images, evidence in zip(*(column.split(_ROIS_AT_ONCE) for column in columns), strict=True)
+            for rois, images, evidence in zip(*(in_blocks(column, _ROIS_AT_ONCE) for column in columns), strict=True)
         ]
         return Detections.join(candidates).suppress(NMS_IOU), proposed.best_left_out

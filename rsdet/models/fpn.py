@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_exporting
 
 STRIDES = (4, 8, 16, 32, 64)
 
@@ -21,6 +23,9 @@ class FeaturePyramid(nn.Module):
     def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:
         merged = [lateral(x) for lateral, x in zip(self.lateral, maps, strict=True)]
         for fine in reversed(range(len(merged) - 1)):
+            if merged[fine].requires_grad or is_exporting():  # neither takes well to a view changed in place
+                merged[fine] = merged[fine] + F.interpolate(merged[fine + 1], scale_factor=2)
+                continue
             # Each coarse cell is added to the four under it, without building an enlarged map.
             quartered = merged[fine].unflatten(3, (-1, 2)).unflatten(2, (-1, 2))
             quartered += merged[fine + 1][:, :, :, None, :, None]

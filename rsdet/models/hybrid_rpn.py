@@ -67,7 +67,7 @@ class HybridAnchorRpn(ProposalNetwork):
         )
         free_loss = _iou_loss(free[positive], objects) * _CELLS_PER_EXAMPLE / positive.numel()
 
-        drawn = draw_anchors(levels, sizes, targets, teaching)
+        drawn = draw_anchors(self, levels, sizes, targets, teaching)
         angles = torch.zeros_like(free[..., 0]).masked_scatter_(positive, objects[:, 4] * teaching.rotate_taps)
         logits, deltas, first = angles.new_zeros(len(drawn.anchor)), angles.new_zeros(len(drawn.anchor), 4), 0
         for level, stride in zip(levels, STRIDES, strict=True):

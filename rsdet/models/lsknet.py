@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from rsdet.models.stripnet import depthwise
+from rsdet.models.training_ops import DepthwiseConv
 
 
 class SelectiveKernelGate(nn.Module):
@@ -11,7 +11,7 @@ class SelectiveKernelGate(nn.Module):
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.near = depthwise(channels, 5, 5)
+        self.near = DepthwiseConv(channels, 5, 5)
         self.far = nn.Conv2d(channels, channels, 7, padding=9, dilation=3, groups=channels)
         self.near_out = nn.Conv2d(channels, channels // 2, 1)
         self.far_out = nn.Conv2d(channels, channels // 2, 1)

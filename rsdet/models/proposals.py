@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from rsdet.geometry.boxes import hulls
-from rsdet.geometry.nms import hull_nms
+from rsdet.geometry.nms import highest, hull_nms
 from rsdet.geometry.overlap import sparse_hull_iou
+from rsdet.models.aligned import assign_by_fit
 from rsdet.models.targets import IGNORED, NEGATIVE, Size, Targets, Teaching
 
 # Where only some classes are labelled, an anchor this promising may be an unlabelled object, and
@@ -18,8 +19,9 @@ from rsdet.models.targets import IGNORED, NEGATIVE, Size, Targets, Teaching
 _MAYBE_OBJECT_LOGIT = -1.9
 _MAYBE_OBJECT_QUANTILE = 0.8
 _NEAR_OBJECT_IOU = 0.15
-# A crowd of promising proposals is mostly near-copies, and thinning them halves a marina's time.
-_CROWD, _CROWD_NMS_IOU = 2000, 0.6
+_NEGLIGIBLE_LOGIT = -3.2  # a negative's focal loss is then under 1e-4
+# Promising proposals are mostly near-copies, on any level, and thinning them halves a marina's time.
+_THINNING_IOU = 0.7
 # How far a RoI's log odds of being an object move for each e-fold of objectness away from the usual.
 _EVIDENCE_WEIGHT, _USUAL_OBJECTNESS = 3, 0.35
 
@@ -40,7 +42,7 @@ class LevelOutput(NamedTuple):
 class Proposals(NamedTuple):
     boxes: Tensor
     scores: Tensor
-    best_left_out: float  # the highest score for which the budget had no room
+    best_left_out: Tensor  # the highest score for which the budget had no room
 
 
 class DrawnAnchors(NamedTuple):
@@ -94,21 +96,20 @@ class ProposalNetwork(nn.Module):
         """The best `budget` boxes of one image of the batch, best first."""
         floor = math.log(min_objectness / (1 - min_objectness)) if min_objectness else -math.inf
         candidates, left_out = [], []
-        for anchors, logits, deltas, _ in levels:
+        for number, (anchors, logits, deltas, _) in enumerate(levels):
             above = (logits[image] > floor).nonzero()[:, 0]
-            top, order = logits[image, above].topk(min(budget + 1, len(above)))
-            chosen = above[order[:budget]]
-            candidates.append((anchors[image, chosen], deltas[image, chosen], top[:budget]))
-            left_out.append(top[budget:])
-        anchors, deltas, logits = (torch.cat(column) for column in zip(*candidates, strict=True))
+            best = above[highest(logits[image, above], budget + 1)]
+            chosen = best[:budget]
+            level = torch.full_like(chosen, number)
+            candidates.append((anchors[image, chosen], deltas[image, chosen], logits[image, chosen], level))
+            left_out.append(logits[image, best[budget:]])
+        anchors, deltas, logits, level = (torch.cat(column) for column in zip(*candidates, strict=True))
         boxes = self.decode(anchors, deltas.float(), size)
-        level = torch.repeat_interleave(torch.tensor([len(level[0]) for level in candidates], device=boxes.device))
         kept = ((boxes[:, 2:4] > 0).all(1) | self.keeps_flat_boxes).nonzero()[:, 0]
-        kept = kept[hull_nms(hulls(boxes[kept]), logits[kept], self.nms_iou, level[kept])]
-        if min_objectness and len(kept) > _CROWD:
-            kept = kept[hull_nms(hulls(boxes[kept]), logits[kept], _CROWD_NMS_IOU)]
+        rule = (_THINNING_IOU, None) if min_objectness else (self.nms_iou, level[kept])
+        kept = kept[hull_nms(hulls(boxes[kept]), logits[kept], *rule)]
         missed = torch.cat([*left_out, logits[kept[budget:]], logits.new_tensor([-math.inf])]).max().sigmoid()
-        return Proposals(boxes[kept[:budget]], logits[kept[:budget]].sigmoid(), float(missed))
+        return Proposals(boxes[kept[:budget]], logits[kept[:budget]].sigmoid(), missed)
 
 
 def assign_anchors(anchors: Tensor, size: Size, targets: Targets, teaching: Teaching) -> tuple[Tensor, Tensor]:
@@ -124,16 +125,27 @@ def assign_anchors(anchors: Tensor, size: Size, targets: Targets, teaching: Teac
 
 
 def draw_anchors(
-    levels: Sequence[LevelOutput], sizes: Sequence[Size], targets: Sequence[Targets], teaching: Teaching
+    network: ProposalNetwork,
+    levels: Sequence[LevelOutput],
+    sizes: Sequence[Size],
+    targets: Sequence[Targets],
+    teaching: Teaching,
 ) -> DrawnAnchors:
     parts, divisor = [], 0
-    for image, target in enumerate(targets):
-        anchors, logits = (torch.cat([level[field][image] for level in levels]) for field in (0, 1))
-        assigned, near = assign_anchors(anchors, sizes[image], target, teaching)
+    for image, (target, size) in enumerate(zip(targets, sizes, strict=True)):
+        anchors, logits, deltas = (torch.cat([level[field][image] for level in levels]) for field in range(3))
+        if teaching.by_fit:
+            assigned, near = assign_by_fit(
+                anchors, logits, deltas, functools.partial(network.decode, size=size), target
+            )
+        else:
+            assigned, near = assign_anchors(anchors, size, target, teaching)
         if not target.labelled.all():
             promising = logits > logits.quantile(_MAYBE_OBJECT_QUANTILE).clamp(min=_MAYBE_OBJECT_LOGIT)
             assigned[(assigned == NEGATIVE) & promising.index_fill_(0, near, False)] = IGNORED
-        positives, negatives = teaching.anchors.draw(assigned, logits if teaching.quality_focal else None)
+        positives, negatives = teaching.anchors.draw(assigned, logits if teaching.by_fit else None)
+        if teaching.by_fit:
+            negatives = negatives[logits[negatives] > _NEGLIGIBLE_LOGIT]
         drawn = torch.cat([positives, negatives])
         objects = target.boxes[assigned[positives]]
         parts.append((torch.full_like(drawn, image), drawn, assigned[drawn] >= 0, anchors[positives], objects))

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from rsdet.models.deformable import ModulatedDeformableConv
 
 WIDTHS = (256, 512, 1024, 2048)
-_SHAPES = {  # depths, groups, width of a group, timm's ImageNet weights
-    "r50": ((3, 4, 6, 3), 1, 64, "resnet50.a1_in1k"),
-    "r101": ((3, 4, 23, 3), 1, 64, "resnet101.a1_in1k"),
+_SHAPES = {  # depths, groups, width of a group, timm's copy of the ImageNet weights that the papers start from
+    "r50": ((3, 4, 6, 3), 1, 64, "resnet50.tv_in1k"),
+    "r101": ((3, 4, 23, 3), 1, 64, "resnet101.tv_in1k"),
     "x101": ((3, 4, 23, 3), 32, 4, "resnext101_32x4d.gluon_in1k"),
 }
 

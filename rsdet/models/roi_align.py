@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.compiler import is_exporting
 
+from rsdet.geometry.boxes import hulls
 from rsdet.models.fpn import STRIDES
 from rsdet.models.sampling import sample_sums
 
@@ -25,7 +27,7 @@ def roi_align(
     v, u = (grid.flatten() for grid in torch.broadcast_tensors(down[:, None, :, None], across[None, :, None]))
     cx, cy, w, h = (rois[:, :4, None] / stride).unbind(1)
     cos, sin = rois[:, 4:].cos(), rois[:, 4:].sin()
-    shape = (len(rois), BINS * BINS, 1, samples[0] * samples[1])
+    shape = (rois.shape[0], BINS * BINS, 1, samples[0] * samples[1])
     x = (cx - 0.5 + u * (w * cos) - v * (h * sin)).view(shape)
     y = (cy - 0.5 + u * (w * sin) + v * (h * cos)).view(shape)
     return sample_sums(feature_map, image, x, y, 1 / shape[3], zero_padded=False).unflatten(1, (BINS, BINS))
@@ -40,14 +42,22 @@ def pool_pyramid(maps: Sequence[Tensor], rois: Tensor, image: Tensor, *, adaptiv
     """Each RoI's features from the level that suits its size. `adaptive` takes a sample for each cell of a bin."""
     level = pyramid_level(rois)
     samples = torch.full_like(rois[:, 2:4], 2, dtype=torch.long)
-    if adaptive:
+    if adaptive and not is_exporting():
         cells = rois[:, [3, 2]] / (BINS * rois.new_tensor(STRIDES)[level, None])
         samples = cells.ceil().nan_to_num().clamp(1, _MOST_SAMPLES).long()
     kinds = level << 16 | samples[:, 0] << 8 | samples[:, 1]
-    pooled = maps[0].new_empty(len(rois), BINS, BINS, maps[0].shape[1])
-    for kind in kinds.unique().tolist():
+    pooled = maps[0].new_empty(rois.shape[0], BINS, BINS, maps[0].shape[1])
+    for kind in [index << 16 | 2 << 8 | 2 for index in range(_LEVELS)] if is_exporting() else kinds.unique().tolist():
         chosen, (index, down, across) = (kinds == kind).nonzero()[:, 0], kind.to_bytes(3)
-        pooled.index_copy_(
-            0, chosen, roi_align(maps[index], rois[chosen], image[chosen], STRIDES[index], (down, across))
-        )
+        where = (maps[index], rois[chosen], image[chosen], STRIDES[index])
+        own = _exported_adaptive(*where) if adaptive and is_exporting() else roi_align(*where, (down, across))
+        pooled.index_copy_(0, chosen, own)
     return pooled
+
+
+def _exported_adaptive(feature_map: Tensor, rois: Tensor, image: Tensor, stride: int) -> Tensor:
+    """ONNX has this operator, for upright RoIs."""
+    from torchvision import ops
+
+    places = torch.cat([image[:, None].float(), hulls(rois)], 1)
+    return ops.roi_align(feature_map, places, BINS, 1 / stride, sampling_ratio=0, aligned=True).permute(0, 2, 3, 1)

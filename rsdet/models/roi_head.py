@@ -71,9 +71,10 @@ class RoiHead(nn.Module):
         logits = logits if prior is None else (logits + prior) / 2
         logits[:, -1] -= evidence
         scores = logits.softmax(1)[:, :-1]
-        roi, label = (scores > min_score).nonzero().T
         # Localising can cost more than classifying, and most RoIs are background.
-        alive, row = roi.unique_consecutive(return_inverse=True)
+        alive = (scores.amax(1) > min_score).nonzero()[:, 0]
+        row, label = (scores[alive] > min_score).nonzero().T
+        roi = alive[row]
         deltas = self.localise(features, hidden, alive)
         boxes = self.coder.decode(rois[roi], deltas[row, label % deltas.shape[1]], size)
         return Detections(boxes, scores[roi, label], label)

@@ -15,8 +15,8 @@ from rsdet.models.targets import Size, Targets, Teaching
 
 ASPECTS = (0.5, 1.0, 2.0)
 _DELTAS = 6
-_LOWEST_QUALITY = 0.4  # a poorly fitted box is still worth a RoI
-_FOCAL_CLASS_WEIGHT, _FOCAL_BOX_WEIGHT = 1.5, 0.4
+_LOWEST_QUALITY = 0.25  # a poorly fitted box is still worth a RoI
+_FOCAL_CLASS_WEIGHT, _OFFSET_WEIGHT, _FIT_WEIGHT = 1.5, 0.12, 1.2
 
 
 class OrientedRpn(ProposalNetwork):
@@ -50,17 +50,20 @@ class OrientedRpn(ProposalNetwork):
     def losses(
         self, levels: Sequence[LevelOutput], sizes: Sequence[Size], targets: Sequence[Targets], teaching: Teaching
     ) -> dict[str, Tensor]:
-        images, index, positive, anchors, boxes, divisor = draw_anchors(levels, sizes, targets, teaching)
+        images, index, positive, anchors, boxes, divisor = draw_anchors(self, levels, sizes, targets, teaching)
         logits, deltas = self._outputs_at([level.source for level in levels], images, index)
         box_loss = F.smooth_l1_loss(
             deltas[positive], self.coder.encode(anchors, boxes), beta=1 / 9, reduction="none"
         ).sum(1)
-        if not teaching.quality_focal:
+        if not teaching.by_fit:
             class_loss = F.binary_cross_entropy_with_logits(logits, positive.float(), reduction="sum")
             return {"rpn_class": class_loss / divisor, "rpn_box": box_loss.sum() / divisor}
 
-        fit = paired_iou(self.coder.decode(anchors, deltas[positive].detach()), boxes)
-        quality = torch.zeros_like(logits).masked_scatter_(positive, _LOWEST_QUALITY + (1 - _LOWEST_QUALITY) * fit)
+        fit = paired_iou(self.coder.decode(anchors, deltas[positive]), boxes)
+        # Midpoint offsets jump as a box passes upright, and their mean is a diamond. IoU has no such jump.
+        box_loss = _OFFSET_WEIGHT * box_loss + _FIT_WEIGHT * (1 - fit)
+        rating = _LOWEST_QUALITY + (1 - _LOWEST_QUALITY) * fit.detach()
+        quality = torch.zeros_like(logits).masked_scatter_(positive, rating)
         class_loss = (
             F.binary_cross_entropy_with_logits(logits, quality, reduction="none") * (logits.sigmoid() - quality) ** 2
         )
@@ -69,14 +72,14 @@ class OrientedRpn(ProposalNetwork):
         weight = weight / weight[positive].sum().clamp(min=2)
         return {
             "rpn_class": _FOCAL_CLASS_WEIGHT * (class_loss * weight).sum(),
-            "rpn_box": _FOCAL_BOX_WEIGHT * (box_loss * weight[positive]).sum(),
+            "rpn_box": (box_loss * weight[positive]).sum(),
         }
 
     def _outputs_at(self, maps: Sequence[Tensor], image: Tensor, anchor: Tensor) -> tuple[Tensor, Tensor]:
         """Logits and deltas of single anchors, from the 3x3 patches under them."""
         cell, aspect = anchor // len(ASPECTS), anchor % len(ASPECTS)
         taps = torch.arange(-1, 2, device=anchor.device)
-        patches = maps[0].new_zeros(len(anchor), 3, 3, maps[0].shape[1])
+        patches, order = [], []
         for feature_map in maps:
             _, channels, height, width = feature_map.shape
             here = ((cell >= 0) & (cell < height * width)).nonzero()[:, 0]
@@ -85,9 +88,11 @@ class OrientedRpn(ProposalNetwork):
             on_map = (row >= 0) & (row < height) & (column >= 0) & (column < width)
             index = ((image[here, None, None] * height + row) * width + column) * on_map
             values = as_rows(feature_map).index_select(0, index.flatten()).view(-1, 3, 3, channels)
-            patches.index_copy_(0, here, values * on_map[..., None])
+            patches.append(values * on_map[..., None])
+            order.append(here)
             cell = cell - height * width
-        hidden = F.linear(patches.flatten(1), self.conv.weight.permute(0, 2, 3, 1).flatten(1), self.conv.bias).relu()
+        kernel = self.conv.weight.permute(0, 2, 3, 1).flatten(1)
+        hidden = F.linear(torch.cat(patches).flatten(1), kernel, self.conv.bias).relu()[torch.cat(order).argsort()]
         each = torch.arange(len(anchor), device=anchor.device)
         deltas = self.deltas(hidden).view(-1, len(ASPECTS), _DELTAS)
         return self.objectness(hidden)[each, aspect].float(), deltas[each, aspect].float()

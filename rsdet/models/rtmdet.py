@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from rsdet.geometry.boxes import wrap_angle
 from rsdet.geometry.detections import NMS_IOU, Detections
+from rsdet.geometry.nms import highest
 from rsdet.models.detector import CONFIDENT, with_room_for_all
 from rsdet.models.targets import Size
 
@@ -132,10 +133,13 @@ class Rtmdet(nn.Module):
         self.neck = PathAggregation(4 * stem_width, depths[0])
         self.levels = nn.ModuleList(LevelHead(4 * stem_width, classes, stride, exponential) for stride in _STRIDES)
 
-    def forward(self, images: Tensor) -> list[DenseOutput]:
-        return [head(x) for head, x in zip(self.levels, self.neck(self.backbone(images)), strict=True)]
+    def features(self, images: Tensor) -> list[Tensor]:
+        return self.neck(self.backbone(images))
 
-    @torch.inference_mode()
+    def forward(self, images: Tensor) -> list[DenseOutput]:
+        return [head(x) for head, x in zip(self.levels, self.features(images), strict=True)]
+
+    @torch.no_grad()
     def predict(
         self, images: Tensor, sizes: Sequence[Size], *, min_score: float = 0.05, budget: int = 2000
     ) -> list[Detections]:
@@ -143,14 +147,15 @@ class Rtmdet(nn.Module):
         return [with_room_for_all(functools.partial(attempt, image), budget, min_score) for image in range(len(sizes))]
 
 
-def _attempt(outputs: Sequence[DenseOutput], min_score: float, image: int, budget: int) -> tuple[Detections, float]:
-    parts, best_left_out = [], 0.0
+def _attempt(outputs: Sequence[DenseOutput], min_score: float, image: int, budget: int) -> tuple[Detections, Tensor]:
+    parts, left_out = [], [outputs[0].logits.new_zeros(1)]
     for (logits, distances, angles), stride in zip(outputs, _STRIDES, strict=True):
         scores = logits[image].sigmoid()
         places = (scores > min_score).nonzero()
-        top, order = scores[*places.T].topk(min(budget + 1, len(places)))
-        best_left_out = max(best_left_out, float(top[budget:].sum()))
-        label, row, column = places[order[:budget]].T
+        best = places[highest(scores[*places.T], budget + 1)]
+        top = scores[*best.T]
+        left_out.append(top[budget:])
+        label, row, column = best[:budget].T
         (left, above, right, below), angle = distances[image, :, row, column], angles[image, 0, row, column]
         dx, dy, cos, sin = (right - left) / 2, (below - above) / 2, angle.cos(), angle.sin()
         centre = (column * stride + dx * cos - dy * sin, row * stride + dx * sin + dy * cos)
@@ -158,4 +163,4 @@ def _attempt(outputs: Sequence[DenseOutput], min_score: float, image: int, budge
             Detections(torch.stack([*centre, left + right, above + below, wrap_angle(angle)], 1), top[:budget], label)
         )
     found = Detections.join(parts)
-    return found[(found.boxes[:, 2:4] > 0).all(1)].suppress(NMS_IOU), best_left_out
+    return found[(found.boxes[:, 2:4] > 0).all(1)].suppress(NMS_IOU), torch.cat(left_out).max()

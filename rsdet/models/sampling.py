@@ -3,9 +3,12 @@
 This one op serves RoIAlign, O-AwareConv and DCNv2, on any device and with gradients.
 """
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_exporting
 
 
 def as_rows(feature_map: Tensor) -> Tensor:
@@ -35,7 +38,12 @@ def sample_sums(
     shares = [top_share * left_share, top_share * right_share, bottom_share * left_share, bottom_share * right_share]
     weights = torch.stack(shares, -1).view(-1, 4 * samples).to(feature_map.dtype)
     rows = as_rows(feature_map).reshape(-1, channels // groups)
-    sums = F.embedding_bag(cells.view(-1, 4 * samples), rows, mode="sum", per_sample_weights=weights)
+    cells = cells.view(-1, 4 * samples)
+    if is_exporting():  # it would become a loop over the outputs
+        parts = zip(cells.chunk(4, 1), weights[:, None].chunk(4, 2), strict=True)  # in quarters, to bound memory
+        sums = functools.reduce(torch.add, (shares @ F.embedding(taps, rows) for taps, shares in parts))
+    else:
+        sums = F.embedding_bag(cells, rows, mode="sum", per_sample_weights=weights)
     return sums.view(count, outputs, channels)
 
 

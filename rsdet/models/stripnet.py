@@ -7,12 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rsdet.models.training_ops import DepthwiseConv, Dropout
+
 _STRIP_TAPS = 19
 _MLP_RATIOS = (8, 8, 4, 4)
-
-
-def depthwise(channels: int, height: int, width: int) -> nn.Conv2d:
-    return nn.Conv2d(channels, channels, (height, width), padding=(height // 2, width // 2), groups=channels)
 
 
 class StripGate(nn.Module):
@@ -20,9 +18,9 @@ class StripGate(nn.Module):
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.square = depthwise(channels, 5, 5)
-        self.horizontal = depthwise(channels, 1, _STRIP_TAPS)
-        self.vertical = depthwise(channels, _STRIP_TAPS, 1)
+        self.square = DepthwiseConv(channels, 5, 5)
+        self.horizontal = DepthwiseConv(channels, 1, _STRIP_TAPS)
+        self.vertical = DepthwiseConv(channels, _STRIP_TAPS, 1)
         self.mix = nn.Conv2d(channels, channels, 1)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -30,7 +28,7 @@ class StripGate(nn.Module):
 
 
 class StripBlock(nn.Module):
-    def __init__(self, channels: int, gate: nn.Module, *, mlp_ratio: int, dropout: float, drop_path: float) -> None:
+    def __init__(self, channels: int, gate: nn.Module, *, mlp_ratio: int, dropout: float) -> None:
         super().__init__()
         hidden = channels * mlp_ratio
         self.attention_norm = nn.BatchNorm2d(channels)
@@ -40,11 +38,11 @@ class StripBlock(nn.Module):
         self.attention_scale = nn.Parameter(torch.full((channels,), 0.01))
         self.mlp_norm = nn.BatchNorm2d(channels)
         self.mlp_in = nn.Conv2d(channels, hidden, 1)
-        self.mlp_spatial = depthwise(hidden, 3, 3)
+        self.mlp_spatial = DepthwiseConv(hidden, 3, 3)
         self.mlp_out = nn.Conv2d(hidden, channels, 1)
         self.mlp_scale = nn.Parameter(torch.full((channels,), 0.01))
-        self.dropout = nn.Dropout(dropout)
-        self.drop_path = drop_path
+        self.dropout = Dropout(dropout)
+        self.drop_path = 0.0
 
     def forward(self, x: Tensor) -> Tensor:
         normed = self.attention_norm(x)
@@ -84,20 +82,23 @@ class StripNet(nn.Module):
         drop_path: float = 0.15,
     ) -> None:
         super().__init__()
-        rates = iter(drop_path * block / (sum(depths) - 1) for block in range(sum(depths)))
         self.stages = nn.ModuleList()
         for index, (width, depth, ratio) in enumerate(zip(widths, depths, _MLP_RATIOS, strict=True)):
             embed = nn.Conv2d(widths[index - 1], width, 3, 2, 1) if index else nn.Conv2d(3, width, 7, 4, 3)
-            blocks = [
-                StripBlock(width, gate(width), mlp_ratio=ratio, dropout=dropout, drop_path=next(rates))
-                for _ in range(depth)
-            ]
+            blocks = [StripBlock(width, gate(width), mlp_ratio=ratio, dropout=dropout) for _ in range(depth)]
             self.stages.append(StripStage(embed, blocks))
         for conv in self.modules():
             if isinstance(conv, nn.Conv2d) and conv.bias is not None:
                 fan_out = math.prod(conv.kernel_size) * conv.out_channels / conv.groups
                 nn.init.normal_(conv.weight, std=math.sqrt(2 / fan_out))
                 nn.init.zeros_(conv.bias)
+        self.set_drop_path(drop_path)
+
+    def set_drop_path(self, last_rate: float) -> None:
+        """The chance that training skips a branch rises from none in the first block to this in the last."""
+        blocks = [block for block in self.modules() if isinstance(block, StripBlock)]
+        for index, block in enumerate(blocks):
+            block.drop_path = last_rate * index / (len(blocks) - 1)
 
     def forward(self, images: Tensor) -> list[Tensor]:
         maps = [images]

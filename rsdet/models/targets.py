@@ -35,6 +35,7 @@ class Sampler:
     size: int
     positive_share: float
     rescue_iou: float | None = None  # an object's best candidates are positive from this IoU on
+    favours_first: bool = False  # of negatives that come best first
 
     def assign(self, count: int, overlaps: SparseIou, unsure: SparseIou) -> Tensor:
         """For each of `count` candidates: the index of its object, `NEGATIVE` or `IGNORED`."""
@@ -54,6 +55,8 @@ class Sampler:
         """Indices of the positives and of the negatives to learn from: the hardest, or else any."""
         positives = _at_most((assigned >= 0).nonzero()[:, 0], int(self.size * self.positive_share))
         negatives, wanted = (assigned == NEGATIVE).nonzero()[:, 0], self.size - len(positives)
+        if hardness is None and self.favours_first:
+            hardness = -torch.rand(len(assigned), device=assigned.device) * (assigned == NEGATIVE).cumsum(0)
         if hardness is None:
             return positives, _at_most(negatives, wanted)
         return positives, negatives[hardness[negatives].topk(min(wanted, len(negatives))).indices]
@@ -67,9 +70,9 @@ class Teaching:
     rois: Sampler = Sampler(0.5, 0.5, size=512, positive_share=0.25)
     proposals: int = 2000
     anchors_inside_only: bool = True
-    # Scores an anchor by how well its box fits, against the hardest negatives. The few anchors that
-    # then score highly are the only ones that need a RoI.
-    quality_focal: bool = False
+    # Chooses and scores anchors by how well their boxes fit, against the hardest negatives. The few
+    # anchors that then score highly are the only ones that need a RoI.
+    by_fit: bool = False
     # Turns O-AwareConv's taps by the object's true angle, as HA-RDet's paper does. That shows the
     # network a label which inference lacks, so it is off until training shows that it helps.
     rotate_taps: bool = False

@@ -8,24 +8,24 @@ from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
 from rsdet.models.architectures import Network
-from rsdet.models.roi_align import BINS
+from rsdet.models.int8 import has_vnni, use_int8
 from rsdet.models.stripnet import StripBlock
-from rsdet.models.winograd import WinogradConv
+from rsdet.models.winograd import WinogradConv, use_winograd
 
 _BAND_VALUES = 1 << 21  # of an MLP's hidden map, which then stays in a CPU's cache
 _NARROWEST_WINOGRAD = 64
-# Larger blocks are faster and round more, so deep stacks of layers keep to blocks of 4.
-_WINOGRAD_BLOCKS = {"neck": 6, "rpn": 6, "head": BINS}
 
 
 @torch.no_grad()
-def tune(detector: Network, device: torch.device, dtype: torch.dtype) -> Network:
+def tune(detector: Network, device: torch.device, dtype: torch.dtype, int8: bool = False) -> Network:
     """A copy with norms and layer scales folded away, channels-last, in `dtype`."""
     tuned = copy.deepcopy(detector).eval().requires_grad_(False)
     _fold(tuned)
-    if device.type == "cpu" and dtype == torch.float32:  # its rounding error needs all 32 bits
-        for name, part in tuned.named_children():
-            _use_winograd(part, _WINOGRAD_BLOCKS.get(name, 4))
+    # Without VNNI, integers are only twice as fast as floats, and Winograd's method gains more.
+    if device.type == "cpu" and dtype == torch.float32 and not (int8 and has_vnni()):
+        use_winograd(tuned, WinogradConv, _NARROWEST_WINOGRAD)
+    if int8:
+        use_int8(tuned, dtype)
     return tuned.to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
 
 
@@ -73,13 +73,6 @@ def _fold(module: nn.Module) -> None:
         if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
             setattr(module, conv_name, fuse_conv_bn_eval(conv, norm))
             setattr(module, norm_name, nn.Identity())
-
-
-def _use_winograd(part: nn.Module, block: int) -> None:
-    for name, conv in list(part.named_modules()):
-        dense_3x3 = isinstance(conv, nn.Conv2d) and conv.kernel_size == (3, 3) and conv.groups == 1
-        if dense_3x3 and conv.stride == (1, 1) and conv.in_channels >= _NARROWEST_WINOGRAD:
-            part.set_submodule(name, WinogradConv(conv, block))
 
 
 def _as_affine(norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:

@@ -13,6 +13,7 @@ from rsdet.errors import OutputError
 from rsdet.files import staged
 from rsdet.imagery.sources import PREVIEW_MARK
 from rsdet.imagery.tiles import Tile
+from rsdet.pictures import as_rgb
 
 _SMALLEST_PX, _LARGEST_PX = 1024, 4096
 _LEGEND_ROW_PX, _LEGEND_COLUMN_PX = 26, 250
@@ -47,7 +48,7 @@ class Preview:
         if right > left and bottom > top:
             method = cv2.INTER_AREA if self._zoom <= 1 else cv2.INTER_CUBIC
             self._canvas[top:bottom, left:right] = cv2.resize(
-                pixels, (right - left, bottom - top), interpolation=method
+                as_rgb(pixels), (right - left, bottom - top), interpolation=method
             )
 
     def save(self, path: Path, quads: NDArray[np.float64], labels: NDArray[np.int64], classes: Sequence[str]) -> None:

@@ -14,8 +14,9 @@ from torch import Tensor
 from rsdet.geometry.boxes import canonical, corners, enclose_along, hulls
 from rsdet.geometry.overlap import intersection_area
 from rsdet.models.targets import Targets
+from rsdet.pictures import resize, warp
 
-ReadWindow = Callable[[int, int, int, int], NDArray[np.uint8]]  # x, y, width, height to RGB
+ReadWindow = Callable[[int, int, int, int], NDArray[np.uint8]]  # x, y, width, height to (height, width, bands)
 
 _MIN_VISIBLE_SHARE = 0.4
 _WHOLE_SHARE = 0.9
@@ -38,18 +39,18 @@ class View:
         cos, sin = math.cos(self.turn_rad), math.sin(self.turn_rad)
         return self.zoom * np.array([[cos, -sin], [sin, cos]]) * (-1 if self.mirrored else 1, 1)
 
-    def render(self, read: ReadWindow, width: int, height: int, fill: tuple[int, int, int]) -> NDArray[Any]:
+    def render(self, read: ReadWindow, width: int, height: int, fill: int) -> NDArray[Any]:
         reach = np.abs(np.linalg.inv(self.linear)).sum(1) * (self.size / 2 + 2)
         start = np.floor(self.centre - reach).clip(0, (width - 1, height - 1)).astype(int)
         extent = np.ceil(self.centre + reach).clip(start + 1, (width, height)).astype(int) - start
         pixels: NDArray[Any] = read(*start.tolist(), *extent.tolist())
         if self.zoom < 0.7:  # warping alone would alias
             shrunk = np.ceil(extent * self.zoom * 1.2).astype(int)
-            pixels = cv2.resize(pixels, shrunk.tolist(), interpolation=cv2.INTER_AREA)
+            pixels = resize(pixels, int(shrunk[0]), int(shrunk[1]), cv2.INTER_AREA)
         linear = self.linear * extent / pixels.shape[1::-1]
         # OpenCV counts from pixel centres, and boxes from pixel corners.
         shift = self.linear @ (start - self.centre) + linear.sum(1) / 2 + self.size / 2 - 0.5
-        return cv2.warpAffine(pixels, np.column_stack([linear, shift]), (self.size, self.size), borderValue=fill)
+        return warp(pixels, np.column_stack([linear, shift]), self.size, self.size, fill=fill)
 
     def targets(self, scene: Targets, round_classes: Tensor) -> Targets:
         """An object cut by the edge is taught as the part in view, which is what a tile will show."""
@@ -92,8 +93,10 @@ class View:
 def recolour(pixels: NDArray[Any], rng: np.random.Generator) -> NDArray[Any]:
     """Imitates other sensors: their tone, colour balance and sharpness, and panchromatic ones."""
     saturation = 0 if rng.random() < 0.12 else rng.uniform(0.6, 1.5)
-    pixels = cv2.transform(pixels, saturation * np.eye(3) + (1 - saturation) * np.array([[0.3, 0.59, 0.11]]))
-    tone = np.linspace(0, 1, 256)[:, None] ** np.exp(rng.uniform(-0.35, 0.35) + rng.uniform(-0.06, 0.06, 3))
+    if pixels.shape[2] == 3:
+        pixels = cv2.transform(pixels, saturation * np.eye(3) + (1 - saturation) * np.array([[0.3, 0.59, 0.11]]))
+    gamma = np.exp(rng.uniform(-0.35, 0.35) + rng.uniform(-0.06, 0.06, pixels.shape[2]))
+    tone = np.linspace(0, 1, 256)[:, None] ** gamma
     tone = (tone - 0.4) * math.exp(rng.uniform(-0.3, 0.3)) + 0.4 + rng.uniform(-0.08, 0.08)
     pixels = cv2.LUT(pixels, (tone.clip(0, 1) * 255).round().astype(np.uint8)[None])
     if rng.random() < 0.2:

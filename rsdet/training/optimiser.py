@@ -1,4 +1,4 @@
-"""Muon for the hidden layers' matrices, and AdamW for everything else."""
+"""The optimisers and their rate. By default, Muon takes the hidden layers' matrices and AdamW the rest."""
 
 import math
 from collections.abc import Iterable
@@ -6,7 +6,11 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-_SMALLEST_MATRIX_SIDE = 32
+from rsdet.training.settings import TrainingSettings
+
+_SMALLEST_MATRIX_SIDE, _BAND_ROWS = 32, 128
+_WARM_UP_SHARE, _DECAY_SHARE = 0.01, 0.7
+_WARM_UP_STEPS, _PAPERS_WARM_UP_STEPS = 30, 500
 
 
 class Muon(torch.optim.Optimizer):
@@ -31,10 +35,24 @@ class Muon(torch.optim.Optimizer):
                 parameter.add_(update.view(parameter.shape), alpha=-group["lr"] * 0.2 * math.sqrt(max(update.shape)))
 
 
-def build_optimisers(model: nn.Module, weight_decay: float) -> list[torch.optim.Optimizer]:
+def build_optimisers(model: nn.Module, settings: TrainingSettings) -> list[torch.optim.Optimizer]:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if settings.optimiser == "sgd":
+        return [torch.optim.SGD(trained, momentum=0.9, weight_decay=settings.weight_decay)]
+    if settings.optimiser == "adamw":
+        return [torch.optim.AdamW(trained, weight_decay=settings.weight_decay, fused=True)]
     others = [parameter for parameter in trained if not _is_matrix(parameter)]
-    return [Muon(filter(_is_matrix, trained), weight_decay), torch.optim.AdamW(others, weight_decay=0, fused=True)]
+    muon = Muon(filter(_is_matrix, trained), settings.weight_decay)
+    return [muon, torch.optim.AdamW(others, weight_decay=0, fused=True)]
+
+
+def learning_rate(settings: TrainingSettings, step: int, progress: float) -> float:
+    """The papers' steps if there are `rate_drops`; else a short warm-up, a plateau and a long, straight fall."""
+    if settings.rate_drops:
+        warmed = min(1 / 3 + 2 / 3 * step / _PAPERS_WARM_UP_STEPS, 1)
+        return settings.learning_rate * warmed * 0.1 ** sum(progress >= drop for drop in settings.rate_drops)
+    warmed = min(max(progress / _WARM_UP_SHARE, 0.05), (step + 1) / _WARM_UP_STEPS)
+    return settings.learning_rate * min(warmed, 1, max((1 - progress) / _DECAY_SHARE, 0.02))
 
 
 def _is_matrix(parameter: Tensor) -> bool:
@@ -42,10 +60,20 @@ def _is_matrix(parameter: Tensor) -> bool:
 
 
 def _orthogonalise(matrix: Tensor) -> Tensor:
-    """Pushes the singular values towards 1, by Newton-Schulz steps."""
+    """Pushes the singular values of each band of rows towards 1, by Newton-Schulz steps.
+
+    Whole, a large matrix would cost a CPU more than the rest of the step.
+    """
     tall = matrix.shape[0] > matrix.shape[1]
-    x = (matrix.T if tall else matrix) / (matrix.norm() + 1e-12)
-    for _ in range(5):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    wide = matrix.T if tall else matrix
+    x = wide.reshape(-1, _BAND_ROWS if len(wide) % _BAND_ROWS == 0 else len(wide), wide.shape[1])
+    # The steps act on the small, square product of a band with itself, and the band is changed once.
+    gram = x @ x.mT
+    energy = gram.diagonal(0, 1, 2).sum(1)[:, None, None] + 1e-24
+    identity = torch.eye(x.shape[1], device=x.device)
+    gram, change = gram / energy, identity * energy.rsqrt()
+    for last in (False, False, False, False, True):
+        factor = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315).add_(identity, alpha=3.4445)
+        gram, change = gram if last else factor @ gram @ factor, factor @ change
+    x = (change @ x).view(wide.shape)
     return (x.T if tall else x).contiguous()

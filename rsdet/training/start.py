@@ -13,22 +13,36 @@ from rsdet.errors import SettingsError, TrainingError
 from rsdet.files import PathLike
 from rsdet.models.architectures import SMALL, UNSHARED, build_detector
 from rsdet.models.detector import Detector
+from rsdet.models.inputs import set_channels
 from rsdet.models.mobilenet import MobileNet
 from rsdet.models.resnet import ResNet
+from rsdet.models.stripnet import StripNet
+from rsdet.pictures import channels_for
+from rsdet.training.recipes import DEFAULT_ARCHITECTURE
+from rsdet.training.settings import TrainingSettings
 
 log = logging.getLogger(__name__)
 
 SCRATCH = "scratch"
+_AUTHORS_BACKBONES = {
+    "strip-rcnn-t": "stripnet-t-imagenet",
+    "strip-rcnn-s": "stripnet-s-imagenet",
+    "lsknet-s": "lsknet-s-imagenet",
+}
 
 
 class Start:
     """A detector's file, a backbone's, ImageNet (an architecture alone), or `scratch`."""
 
-    def __init__(self, architecture: str | None, source: PathLike | None) -> None:
+    def __init__(self, architecture: str | None, source: PathLike | None, *, as_published: bool = False) -> None:
+        """`as_published` starts from the papers' ImageNet weights, and not from the bundled model."""
+        if as_published and source is None:
+            architecture = architecture or DEFAULT_ARCHITECTURE
+            source = _AUTHORS_BACKBONES.get(architecture.removesuffix(UNSHARED))
         self.info: ModelInfo | None = None
         self._path: Path | None = None
         self._imagenet = source is None
-        self.architecture = architecture or SMALL
+        self.architecture = architecture or (DEFAULT_ARCHITECTURE if as_published else SMALL)
         if source == SCRATCH or (architecture and source is None):
             return
         self._path = model_path(source)
@@ -37,8 +51,15 @@ class Start:
         if self.architecture != own and (self.info or self.architecture != own + UNSHARED):
             raise SettingsError(f"{self._path} is for {own}, not {architecture}; leave --model out.")
 
-    def build(self, classes: list[str]) -> Detector:
-        detector = build_detector(self.architecture, len(classes))
+    def build(self, classes: list[str], settings: TrainingSettings) -> Detector:
+        detector = self._filled(classes)
+        set_channels(detector, channels_for(settings.bands))
+        if settings.drop_path is not None and isinstance(detector.backbone, StripNet):
+            detector.backbone.set_drop_path(settings.drop_path)
+        return detector
+
+    def _filled(self, classes: list[str]) -> Detector:
+        detector = build_detector(self.architecture, len(classes), len(self.info.mean) if self.info else 3)
         if not isinstance(detector, Detector):
             raise SettingsError(f"{self.architecture} is for inference only; train a Strip R-CNN or an HA-RDet.")
         if self._path is None:

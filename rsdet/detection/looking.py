@@ -1,0 +1,27 @@
+"""From a batch of pixels to boxes, in tensors alone. Detection runs this, and export traces it."""
+
+import torch
+from torch import Tensor
+
+from rsdet.checkpoints.info import ModelInfo
+from rsdet.geometry.detections import Detections
+from rsdet.models.architectures import Network
+from rsdet.models.inputs import network_input
+from rsdet.models.scale_ranges import REDUCTION, join_ranges, reduce
+
+
+def find_boxes(
+    detector: Network, info: ModelInfo, pixels: Tensor, dtype: torch.dtype, min_score: float
+) -> list[Detections]:
+    """`pixels` are (B, H, W, C), from 0 to 255, red first."""
+
+    def look(shown: Tensor) -> list[Detections]:
+        images = network_input(shown, info.mean, info.std).to(dtype)
+        return detector.predict(images, [(shown.shape[1], shown.shape[2])] * len(shown), min_score=min_score)
+
+    pixels = pixels.flip(3) if info.bands[0] == "blue" else pixels
+    found = look(pixels)
+    if not info.crop_px or min(pixels.shape[1:3]) < REDUCTION:
+        return found
+    pairs = zip(found, look(reduce(pixels)), strict=True)
+    return [join_ranges(own, reduced.scaled(REDUCTION, REDUCTION), info.crop_px) for own, reduced in pairs]

@@ -1,0 +1,106 @@
+"""What `train` holds out, and what it makes of it."""
+
+import json
+
+import geopandas
+import numpy as np
+import pytest
+import shapely
+from helpers import UTM, planted, polygon, scattered, write_dota, write_raster
+from rasterio import Affine
+
+import rsdet
+from rsdet.checkpoints.store import load_model
+from rsdet.datasets.holding_out import hold_out
+from rsdet.datasets.loading import LabelSource
+from rsdet.errors import LabelError, SettingsError
+from rsdet.training import loop
+
+QUICK = {"crop": 64, "batch": 2, "steps": 1}
+
+
+def write_labels(path, boxes, names="bar", grid=UTM["transform"]):
+    shapes = [shapely.affinity.affine_transform(polygon(*box), grid.to_shapely()) for box in boxes]
+    geopandas.GeoDataFrame({"class": names, "geometry": shapes}, crs=UTM["crs"]).to_file(path)
+    return path
+
+
+def ground(scene):
+    with rsdet.imagery.scene.Scene(str(scene.image)) as raster:
+        return shapely.transform(scene.area, raster.ground.to_map)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_each_object_is_on_one_side_and_each_class_is_mostly_trained_on(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    boxes = np.column_stack([rng.uniform(20, 480, (60, 2)), np.tile([30, 10], (60, 1)), rng.uniform(-2, 2, 60)])
+    # One class lies in a corner, which a blind cut would take whole.
+    names = np.where(np.argsort(np.argsort(boxes[:, 0] * (-1) ** seed + boxes[:, 1])) >= 54, "rare", "usual")
+    rasters = [write_raster(tmp_path / "a.tif", planted(500, 500, []), **UTM)]
+    if seed > 2:  # another date of the same ground, on another grid
+        grid = UTM["transform"] * Affine.translation(-30, 8) * Affine.scale(2)
+        rasters.append(write_raster(tmp_path / "b.tif", planted(260, 280, []), crs=UTM["crs"], transform=grid))
+    (dataset,) = LabelSource(labels=write_labels(tmp_path / "a.gpkg", boxes, names)).load(rasters, [])
+    training, validation = hold_out(dataset, 0.2, seed)
+    trained, held = (shapely.union_all([ground(scene) for scene in side.scenes]) for side in (training, validation))
+    assert (trained & held).area < 0.002 * held.area
+    scene, counted = training.scenes[0], validation.scenes[0].difficult == 0
+    taught = shapely.intersects_xy(scene.area, *scene.quads.mean(1).T)
+    assert (taught ^ counted).all() and 8 <= counted.sum() <= 16 and taught[scene.classes == "rare"].sum() >= 3
+
+
+def test_whole_scenes_are_held_out_but_never_the_only_one_of_a_class(tmp_path):
+    scenes = {f"s{number}": scattered(number) for number in range(8)} | {"only": scattered(9, "rare"), "empty": []}
+    (dataset,) = LabelSource().load([write_dota(tmp_path, scenes)], ["train"])
+    for seed in range(8):
+        training, validation = ({scene.name for scene in side.scenes} for side in hold_out(dataset, 0.2, seed))
+        assert len(validation) == 2 and training == set(scenes) - validation and "only" in training
+
+
+def test_a_test_split_is_never_validated_on(tmp_path):
+    write_dota(tmp_path / "data/train", {"a": scattered(0)})
+    write_dota(tmp_path / "data/test", {"t": scattered(1)})
+    rsdet.train(tmp_path / "data", tmp_path / "run", **QUICK)
+    assert json.loads((tmp_path / "run/validation.json").read_text())["scenes"] == ["a"]
+
+
+def test_ground_that_the_start_was_trained_on_is_never_scored(tmp_path, caplog):
+    boxes = [box for box, _ in scattered(0)]
+    scene, labels = (
+        write_raster(tmp_path / "a.tif", planted(300, 400, boxes), **UTM),
+        write_labels(tmp_path / "a.gpkg", boxes),
+    )
+    rsdet.train(scene, tmp_path / "part", labels=labels, **QUICK)
+    assert rsdet.eval(scene, labels=labels, model=tmp_path / "part")["classes"]["bar"]["objects"] == 3
+    areas = geopandas.read_file(tmp_path / "part/areas.gpkg").dissolve("use").geometry
+    assert geopandas.read_file(labels).within(areas["validation"].buffer(0.01)).sum() == 3
+    rsdet.train(scene, tmp_path / "all", labels=labels, val=0, **QUICK)
+    with pytest.raises(LabelError, match="trained on all"):
+        rsdet.eval(scene, labels=labels, model=tmp_path / "all")
+    rsdet.train(scene, tmp_path / "again", labels=labels, start_from=tmp_path / "all", **QUICK)
+    assert "the model has seen them" in caplog.text and not (tmp_path / "again/validation.json").exists()
+
+
+@pytest.mark.parametrize("bands", [(2, 1), (1, 2, 3, 4), tuple(range(1, 10))])
+def test_any_number_of_bands_is_learnt_from_and_detected_in(cli, tmp_path, bands):
+    boxes = [box for box, _ in scattered(0)]
+    values = np.random.default_rng(0).integers(900, 1100, (9, 300, 400)).astype(np.uint16)
+    values[bands[-1] - 1] += 10 * planted(300, 400, boxes)[0].astype(np.uint16)
+    scene, labels = write_raster(tmp_path / "a.tif", values, **UTM), write_labels(tmp_path / "a.gpkg", boxes)
+    model = load_model(rsdet.train(scene, tmp_path / "run", labels=labels, bands=bands, **QUICK))
+    first = model.detector.backbone.stem[0].weight
+    assert first.shape[1] == len(bands) and first[:, -1].abs().max() > 0
+    outputs = ["--out", tmp_path / "b.gpkg", "--preview", tmp_path / "b.png"]
+    assert f"bands {','.join(map(str, bands))}" in cli("detect", scene, "--model", tmp_path / "run", *outputs)[2]
+    with pytest.raises(SettingsError, match=f"to {len(bands)} bands"):
+        rsdet.detect(scene, model=tmp_path / "run", bands=(1, 2, 3))
+
+
+@pytest.mark.parametrize(("length", "gsd_m"), [(8, 0.1), (60, 0.25), (600, 0.75)])
+def test_the_pixel_size_is_chosen_to_suit_the_objects(tmp_path, monkeypatch, length, gsd_m):
+    monkeypatch.setattr(loop.Trainer, "fit", lambda trainer, *_: trainer.save())
+    scene = write_raster(tmp_path / "a.tif", planted(700, 700, []), **UTM)
+    labels = write_labels(tmp_path / "a.gpkg", [(350, 350, length, length / 2, 0)])
+    assert np.mean(load_model(rsdet.train(scene, tmp_path / "run", labels=labels)).info.gsd_range_m) == pytest.approx(
+        gsd_m, rel=0.02
+    )
