@@ -28,10 +28,12 @@ def peer_python(variable):
     return os.environ[variable]
 
 
-def command(*arguments):
+def command(*arguments, environment=None):
     """Seconds and peak MB."""
     with tempfile.TemporaryFile("w+") as log:
-        done = subprocess.run([sys.executable, "-c", _METER, *map(str, arguments)], stdout=subprocess.PIPE, stderr=log)
+        done = subprocess.run(
+            [sys.executable, "-c", _METER, *map(str, arguments)], stdout=subprocess.PIPE, stderr=log, env=environment
+        )
         if done.returncode:
             log.seek(0)
             sys.exit(log.read())

@@ -1,0 +1,93 @@
+"""One 1024-pixel tile, from pixels to boxes, and one training step."""
+
+import json
+import os
+import sys
+import time
+from contextlib import ExitStack
+from functools import partial
+
+import numpy as np
+import torch
+from inputs import DOTA, tile_of
+from measure import HERE, RSDET, SHARED, command, in_turns, peer, seconds
+
+from rsdet.checkpoints.store import load_model
+from rsdet.detection.panel import Panel
+from rsdet.detection.pools import local_pool
+from rsdet.detection.predictor import Predictor
+
+sys.path.append(str(HERE.parent / "tests"))
+from reference import seeded_state
+
+# The papers' code is on no registry. These are its times, as multiples of mmrotate's Oriented R-CNN R50.
+AUTHORS_TIME = {"strip-rcnn-s": 1.55, "ha-rdet-r50": 2.1}
+AUTHORS_STEP_CPU_TIME, AUTHORS_STEP_MB = 16.6 / 3.2, 5600
+
+
+def in_a_scene(predictor, pixels, min_score, tiles):
+    """Seconds a tile where there are many, which then share the cores."""
+    with local_pool(Panel([predictor], False), 1000, len(pixels)) as pool:
+        started = time.perf_counter()
+        for call in [pool.submit([pixels], min_score) for _ in range(tiles)]:
+            call.result()
+        return (time.perf_counter() - started) / tiles
+
+
+def mmrotate(folder, tile):
+    np.savez(folder / "peer.npz", **seeded_state(SHARED / "reference/oriented-rcnn-r50/keys.json"))
+    return peer("MMROTATE_PYTHON", "peer_mmrotate.py", folder / "peer.npz", tile)
+
+
+def papers(folder):
+    (pixels, path), runs = tile_of("P0706", folder), {}
+    for name in AUTHORS_TIME:
+        torch.save(seeded_state(SHARED / "reference" / name / "keys.json"), folder / "seeded.pth")
+        predictors = [Predictor(load_model(folder / "seeded.pth"), "cpu", each) for each in ("auto", "fp32", "int8")]
+        for predictor in {predictor.precision: predictor for predictor in predictors}.values():
+            predictor(pixels[:256, :256], 0.05)
+            runs[name, predictor.precision, "alone"] = partial(seconds, predictor, pixels, 0.05)
+            runs[name, predictor.precision, "in a scene"] = partial(in_a_scene, predictor, pixels, 0.05, 2)
+    with ExitStack() as stack:
+        peers = {"mmrotate": stack.enter_context(mmrotate(folder, path))}
+        for form in ("pytorch", "onnx", "openvino"):
+            peers[form] = stack.enter_context(peer("YOLO_PYTHON", "peer_yolo.py", "x", path, form))
+        for run in peers.values():
+            run()
+        times = in_turns(peers | runs, rounds=3)
+    print(f"Oriented R-CNN R50 in mmrotate: {times['mmrotate']:.2f} s")
+    print("YOLO26x-obb:", ", ".join(f"{form} {times[form]:.2f} s" for form in list(peers)[1:]))
+    for key in runs:
+        ratios = f"{AUTHORS_TIME[key[0]] * times['mmrotate'] / times[key]:.2f}x the authors' code"
+        print(f"{', '.join(key)}: {times[key]:.2f} s, {ratios}, {times['pytorch'] / times[key]:.2f}x YOLO26x")
+
+
+def bundled(folder):
+    predictor = Predictor(load_model(), "cpu")
+    tiles = {"marina": tile_of("P0706", folder), "suburb": tile_of("P0018", folder)}
+    runs = {f"{name}, alone": partial(seconds, predictor, pixels, 0.1) for name, (pixels, _) in tiles.items()}
+    runs |= {
+        f"{name}, in a scene": partial(in_a_scene, predictor, pixels, 0.1, 4) for name, (pixels, _) in tiles.items()
+    }
+    with ExitStack() as stack:
+        yolo = partial(peer, "YOLO_PYTHON", "peer_yolo.py")
+        peers = {size: stack.enter_context(yolo(size, tiles["marina"][1], "pytorch")) for size in "sn"}
+        times = in_turns(peers | runs, rounds=5, warm_up=1)
+    print(f"YOLO26s-obb {times['s']:.3f} s; YOLO26n-obb {times['n']:.3f} s")
+    for name in runs:
+        print(f"{name}: {times[name]:.3f} s, {times['s'] / times[name]:.2f}x and {times['n'] / times[name]:.2f}x")
+
+
+def training_step(folder):
+    _, path = tile_of("P0706", folder)
+    (folder / "P0706.txt").write_bytes((DOTA / "labelTxt/P0706.txt").read_bytes())
+    flags = ("--recipe", "dota", "--from", "scratch", "--batch", 1, "--steps", 4, "--device", "cpu")
+    # On one thread, as the authors' step was timed, seconds are CPU seconds.
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    _, peak = command(*RSDET, "train", folder, "--out", folder / "run", *flags, environment=environment)
+    rows = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
+    ours = np.median(np.diff([row["seconds"] for row in rows]))
+    with mmrotate(folder, path) as run:
+        theirs = AUTHORS_STEP_CPU_TIME * in_turns({"peer": run}, rounds=3, warm_up=1)["peer"]
+    print(f"Strip R-CNN-S: {ours:.1f} CPU s and {peak:.0f} MB; the authors' {theirs:.1f} s and {AUTHORS_STEP_MB} MB")
+    print(f"{theirs / ours:.2f}x; waiting for data {max(row['data_wait_share'] for row in rows):.1%} at most")
