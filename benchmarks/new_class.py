@@ -62,9 +62,9 @@ def new_class(folder):
     others = [folder / name for name in names if name != "ucas-planes"]
     rsdet.train(others, folder / "start", model="strip-rcnn-n", steps=350, val=0)
 
-    scenes = [scene for dataset in datasets[:4] for scene in dataset.scenes if 0 < len(planes(scene)) < 40]
+    scenes = [scene for dataset in datasets for scene in dataset.scenes if len(planes(scene))]
     random.Random(0).shuffle(scenes)
-    labelled, elsewhere = take(scenes, 195), take(scenes, 200)
+    labelled, elsewhere = take(scenes, 190), take(scenes, 200)
     test = write_mosaic(folder / "test.tif", elsewhere, len(elsewhere))
     for name, shown in (("labelled", labelled), ("partly-labelled", labelled + take(scenes, 600))):
         scene, run = write_mosaic(folder / f"{name}.tif", shown, len(labelled)), folder / f"{name}-run"

@@ -10,10 +10,11 @@ from new_class import new_class
 from operators import operators
 from runtimes import runtimes
 from scenes import cluster, memory, sahi
-from tiles import bundled, papers, training_step
+from tiles import bundled, crowded_training, papers, training_step
 
 DETECTING = (papers, bundled, runtimes, operators, sahi, memory, cluster, start_up)
-BENCHMARKS = {run.__name__: run for run in (*DETECTING, commands, export, scoring, splitting, training_step, new_class)}
+TRAINING = (training_step, crowded_training, new_class)
+BENCHMARKS = {run.__name__: run for run in (*DETECTING, commands, export, scoring, splitting, *TRAINING)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or BENCHMARKS:

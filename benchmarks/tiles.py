@@ -91,3 +91,15 @@ def training_step(folder):
         theirs = AUTHORS_STEP_CPU_TIME * in_turns({"peer": run}, rounds=3, warm_up=1)["peer"]
     print(f"Strip R-CNN-S: {ours:.1f} CPU s and {peak:.0f} MB; the authors' {theirs:.1f} s and {AUTHORS_STEP_MB} MB")
     print(f"{theirs / ours:.2f}x; waiting for data {max(row['data_wait_share'] for row in rows):.1%} at most")
+
+
+def crowded_training(folder):
+    _, path = tile_of("P0706", folder)
+    rng, peaks = np.random.default_rng(0), {}
+    for count in (50, 10_000):
+        quads = rng.uniform(20, 1000, (count, 1, 2)) + np.array([[0, 0], [16, 0], [16, 7], [0, 7]])
+        path.with_suffix(".txt").write_text("".join(f"{' '.join(map(str, quad.ravel()))} car 0\n" for quad in quads))
+        flags = ("--recipe", "dota", "--from", "strip-rcnn-n", "--batch", 1, "--steps", 2)
+        _, peaks[count] = command(*RSDET, "train", folder, "--out", folder / f"run{count}", *flags)
+    ordinary, crowded = peaks.values()
+    print(f"a tile of 50 objects {ordinary:.0f} MB, of 10,000 {crowded:.0f} MB: {crowded / ordinary:.2f} times")

@@ -67,7 +67,7 @@ def check_writable(path: Path, inputs: Iterable[PathLike | None] = ()) -> None:
         if path.exists() and not os.access(path, os.W_OK):
             raise OutputError(f"{path} is read-only; choose another name, or allow writing to it.")
         if not path.parent.exists():
-            path.parent.mkdir(parents=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path.parent).close()
 
 

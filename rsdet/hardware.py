@@ -1,4 +1,4 @@
-"""Which device and precision to compute in."""
+"""Which device and precision to compute in, and the CPU made ready for it."""
 
 import ctypes
 import platform

@@ -23,7 +23,7 @@ from helpers import (
 
 import rsdet
 from rsdet.checkpoints.calibration import Calibration
-from rsdet.detection.fusion import fuse_members, fuse_views
+from rsdet.detection.fusion import fuse_members, fuse_views, member_calibrations
 from rsdet.errors import LabelError, ModelError
 from rsdet.imagery.view import SceneView
 
@@ -209,3 +209,11 @@ def test_sizes_stay_in_pixels_under_a_world_file(tmp_path):
     assert rsdet.ensemble([tmp_path / "a.gpkg"] * 2, uncalibrated=True).length_px[0] == pytest.approx(
         alone.length_px[0], abs=0.02
     )
+
+
+def test_calibrations_find_the_members_that_they_name(tmp_path):
+    for name, detector in (("a", "run in fp32; scale 1"), ("b", "theirs.gpkg")):
+        Calibration((0.5,), (0.5,), detector, name).save(tmp_path / f"{name}.json")
+    files = [tmp_path / "b.json", tmp_path / "a.json"]
+    for names, order in ((["run", "theirs.gpkg"], "ab"), (["x", "y"], "ba")):
+        assert "".join(each.fitted_on for each in member_calibrations(names, files, [None] * 2, False)) == order

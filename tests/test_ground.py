@@ -212,3 +212,11 @@ def test_impossible_georeferencing_is_refused(tmp_path):
             rsdet.detect(
                 write_raster(tmp_path / "a.tif", planted(99, 99, []), crs=UTM["crs"], **placing), model=BlobDetector()
             )
+
+
+def test_a_long_object_centred_in_the_aoi_comes_out_whole(tmp_path):
+    scene = write_raster(tmp_path / "scene.tif", planted(300, 1848, [(750, 150, 700, 30, 0)]), **UTM)
+    spot = shapely.box(*UTM["transform"] * (740, 160), *UTM["transform"] * (760, 140))
+    geopandas.GeoSeries([spot], crs=UTM["crs"]).to_file(tmp_path / "aoi.gpkg")
+    (length_m,) = rsdet.detect(scene, model=BlobDetector(), aoi=tmp_path / "aoi.gpkg").length_m
+    assert length_m == pytest.approx(175, abs=1)

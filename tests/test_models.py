@@ -141,14 +141,16 @@ def targets(boxes, labelled=(True, True)):
     return Targets(boxes, torch.zeros(len(boxes), dtype=torch.long), torch.tensor(labelled), torch.zeros(0, 5))
 
 
-@pytest.mark.parametrize("kind", ["empty", "sub-pixel", "10,000"])
+@pytest.mark.parametrize("kind", ["empty", "sub-pixel", "sub-pixel in bf16", "10,000"])
 def test_hard_batches_give_finite_losses_and_gradients(kind):
     crowd = np.random.default_rng(0).uniform((0, 0, 6, 3, -1.5), (256, 256, 12, 6, 1.5), (10_000, 5))
-    boxes = {"empty": [], "sub-pixel": [[9, 9, 0.3, 0.01, 0.4], [40, 40, 200, 0.05, 0]], "10,000": crowd}[kind]
+    boxes = {"empty": [], "sub-pixel": [[9, 9, 0.3, 0.01, 0.4], [40, 40, 200, 0.05, 0]], "10,000": crowd}[
+        kind.split()[0]
+    ]
     detector = build_detector("strip-rcnn-n", 2)
-    total = sum(
-        detector.losses(torch.randn(2, 3, 256, 256), [(256, 256)] * 2, [targets(boxes)] * 2, CROP_TEACHING).values()
-    )
+    with torch.autocast("cpu", torch.bfloat16, enabled="bf16" in kind):
+        losses = detector.losses(torch.randn(2, 3, 256, 256), [(256, 256)] * 2, [targets(boxes)] * 2, CROP_TEACHING)
+    total = sum(losses.values())
     total.backward()
     assert total > 0 and torch.nn.utils.clip_grad_norm_(detector.parameters(), 1).isfinite()
 
@@ -229,3 +231,14 @@ def test_a_long_object_comes_whole_from_the_reduced_tile_and_its_neighbours_stay
     torch.testing.assert_close(
         reduce(pixels), torch.nn.functional.avg_pool2d(pixels.movedim(3, 1).float(), 3).movedim(1, 3)
     )
+
+
+def test_only_the_peaks_of_objectness_become_proposals():
+    rpn = OrientedRpn(4, anchor_scale=1)
+    rpn.keep_to_peaks()
+    (level, *_) = rpn([torch.zeros(1, 4, 8, 8)] * 5, [(32, 32)])
+    logits = level.logits.view(8, 8, 3).fill_(-9)
+    # A peak, another aspect of its cell, its neighbour, a peak two cells away, one in a corner, and a faint one.
+    logits[[3, 3, 4, 3, 7, 0], [3, 3, 4, 1, 7, 6], [1, 0, 1, 2, 0, 1]] = torch.tensor([2, 1.9, 1.8, 1, 0, -2])
+    proposed = rpn.propose([level], 0, (32, 32), 100, rpn.min_objectness)
+    assert proposed.boxes[:, :2].tolist() == [[12, 12], [4, 12], [28, 28]]

@@ -20,6 +20,7 @@ from rsdet.models.inputs import network_input
 from rsdet.models.proposals import assign_anchors
 from rsdet.models.roi_align import pyramid_level
 from rsdet.models.targets import Sampler, Targets, Teaching
+from rsdet.models.tuning import tune
 
 SIZE = (256, 320)
 EVERYTHING = Teaching(Sampler(0.7, 0.3, 10**6, 0.5, rescue_iou=0.3), Sampler(0.5, 0.5, 10**6, 0.25))
@@ -104,7 +105,7 @@ def assert_head(head, maps, rois, theirs, prefix="roi", size=SIZE):
 def test_two_stage_models(name, tuned, load, shared, image, inputs):
     model, theirs = load(name), np.load(shared / "reference" / name / "vectors.npz")
     assert model.info.architecture == name.removesuffix("-dcn")
-    detector = Predictor(model, "cpu", "fp32").detector if tuned else model.detector
+    detector = tune(model.detector, torch.device("cpu"), torch.float32) if tuned else model.detector
     maps = detector.neck(stages := detector.backbone(image))
     if "proposals" in theirs:
         assert_maps(theirs, c=stages, p=maps)

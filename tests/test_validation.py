@@ -1,6 +1,7 @@
 """What `train` holds out, and what it makes of it."""
 
 import json
+import shutil
 
 import geopandas
 import numpy as np
@@ -11,9 +12,11 @@ from rasterio import Affine
 
 import rsdet
 from rsdet.checkpoints.store import load_model
+from rsdet.datasets import identity
 from rsdet.datasets.holding_out import hold_out
 from rsdet.datasets.loading import LabelSource
-from rsdet.errors import LabelError, SettingsError
+from rsdet.errors import LabelError, SettingsError, TrainingError
+from rsdet.imagery.scene import Scene
 from rsdet.training import loop
 
 QUICK = {"crop": 64, "batch": 2, "steps": 1}
@@ -26,7 +29,7 @@ def write_labels(path, boxes, names="bar", grid=UTM["transform"]):
 
 
 def ground(scene):
-    with rsdet.imagery.scene.Scene(str(scene.image)) as raster:
+    with Scene(str(scene.image)) as raster:
         return shapely.transform(scene.area, raster.ground.to_map)
 
 
@@ -104,3 +107,72 @@ def test_the_pixel_size_is_chosen_to_suit_the_objects(tmp_path, monkeypatch, len
     assert np.mean(load_model(rsdet.train(scene, tmp_path / "run", labels=labels)).info.gsd_range_m) == pytest.approx(
         gsd_m, rel=0.02
     )
+
+
+def bars(folder, name, east=0, gsd_m=0.25):
+    """A raster with 15 objects, and their outlines on the map."""
+    boxes, grid = [box for box, _ in scattered(east)], Affine(gsd_m, 0, 500_000 + 1000 * east, 0, -gsd_m, 5_000_000)
+    (folder / name).parent.mkdir(exist_ok=True)
+    write_raster(folder / name, planted(300, 400, boxes), crs=UTM["crs"], transform=grid)
+    return [shapely.affinity.affine_transform(polygon(*box), grid.to_shapely()) for box in boxes]
+
+
+def test_a_raster_is_known_by_its_place_and_pixels_and_not_by_its_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(identity, "_LARGEST_SKETCHED_PIXELS", 0)
+    shapes = [shape for site in range(5) for shape in bars(tmp_path, f"site{site}/ortho.tif", site)]
+    geopandas.GeoSeries(shapes, crs=UTM["crs"]).to_file(labels := tmp_path / "bar.gpkg")
+    rsdet.train(sorted(tmp_path.glob("site*/ortho.tif")), tmp_path / "run", labels=labels, **QUICK)
+    (held_out,) = json.loads((tmp_path / "run/validation.json").read_text())["scenes"]
+    trained = next(path for path in tmp_path.glob("site*/ortho.tif") if path.parent.name not in held_out)
+    with pytest.raises(LabelError, match="trained on all"):
+        rsdet.eval(shutil.copyfile(trained, tmp_path / "copy.tif"), labels=labels, model=tmp_path / "run")
+
+
+@pytest.mark.parametrize("labelled", range(5))
+def test_the_one_raster_with_objects_is_cut_and_not_held_out(tmp_path, labelled):
+    scenes = {f"s{number}": scattered(0) * (number == labelled) for number in range(5)}
+    training, validation = hold_out(LabelSource().load([write_dota(tmp_path, scenes)], ["train"])[0], 0.2, 0)
+    assert len(training.scenes) == 5 and (validation.scenes[0].difficult == 0).sum() == 3
+
+
+def test_a_coarse_raster_among_fine_ones_is_not_refused(tmp_path):
+    shapes = [shape for site in range(3) for shape in bars(tmp_path, f"{site}.tif", site, 0.02 if site else 0.6)]
+    geopandas.GeoSeries(shapes, crs=UTM["crs"]).scale(0.1, 0.3).to_file(labels := tmp_path / "bar.gpkg")
+    path = rsdet.train(sorted(tmp_path.glob("*.tif")), tmp_path / "run", labels=labels, val=0, **QUICK)
+    assert load_model(path).info.gsd_range_m[1] >= 0.15
+
+
+def test_a_run_replaces_no_file_of_the_users_and_resumes_only_as_it_began(tmp_path):
+    labels = geopandas.GeoSeries(bars(tmp_path, "a.tif"), crs=UTM["crs"])
+    labels.to_file(tmp_path / "bar.gpkg")
+    labels[:12].buffer(15).to_file(tmp_path / "areas.gpkg")
+    scene, run, given = (
+        tmp_path / "a.tif",
+        tmp_path / "run",
+        {"labels": tmp_path / "bar.gpkg", "aoi": tmp_path / "areas.gpkg"},
+    )
+    with pytest.raises(TrainingError, match=r"would replace .*areas\.gpkg"):
+        rsdet.train(scene, tmp_path, **given)
+    rsdet.train(scene, run, **given, **QUICK)
+    with pytest.raises(TrainingError, match="other scenes or areas"):
+        rsdet.train(scene, run, labels=given["labels"], resume=True)
+    (run / "checkpoint.pt").unlink()
+    with pytest.raises(TrainingError, match="is missing"):
+        rsdet.train(scene, run, **given, resume=True)
+    (run / "model.safetensors").unlink()
+    with pytest.raises(TrainingError, match="before its first checkpoint"):
+        rsdet.train(scene, run, **given, resume=True)
+    assert rsdet.train(scene, run, **given, **QUICK, resume=True).exists()
+
+
+def test_labels_in_pixels_go_to_the_picture_that_they_name(tmp_path):
+    pictures = [write_raster(tmp_path / f"{name}.tif", planted(99, 99, [])) for name in "ab"]
+    layer = geopandas.GeoDataFrame(
+        {"class": "bar", "scene": ["A.TIF", "a", "b.tif"], "geometry": shapely.box(9, -40, 50, -20)}
+    )
+    layer.to_file(tmp_path / "named.geojson")
+    layer.drop(columns="scene").to_file(tmp_path / "plain.geojson")
+    (dataset,) = LabelSource(labels=tmp_path / "named.geojson").load(pictures, [])
+    assert [len(scene.quads) for scene in dataset.scenes] == [2, 1]
+    with pytest.raises(LabelError, match="`scene` field"):
+        LabelSource(labels=tmp_path / "plain.geojson").load(pictures, [])

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 from rsdet.checkpoints.calibration import Calibration
 from rsdet.pictures import channels_for
 
-FORMAT_VERSION = 2  # version 1 lacks `crop_px`, `min_score` and the scenes' areas
+FORMAT_VERSION = 2  # version 1 lacks the last three fields of `ModelInfo` and of `SceneRecord`
 
 
 class SceneRecord(NamedTuple):
@@ -16,6 +16,9 @@ class SceneRecord(NamedTuple):
     split: str | None
     sketch: str | None  # a 64-bit hash of the picture, in hexadecimal
     area: str | None = None  # the part trained on, if not all: WKT, in shares of the width and height
+    # For a raster on the map: a hash of its position, too short to give that away, and one of its middle pixels.
+    place: str | None = None
+    digest: str | None = None
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class ModelInfo:
     calibration: Calibration | None = None
     training_scenes: tuple[SceneRecord, ...] = ()
     crop_px: int | None = None  # if objects too long for a training crop of this side were taught reduced
+    taught_by_fit: bool = False  # its proposals' objectness then peaks once on each object
     min_score: float | None = None  # the threshold that did best on validation data
 
     def __post_init__(self) -> None:

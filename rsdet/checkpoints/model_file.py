@@ -14,6 +14,7 @@ from rsdet.checkpoints.info import FORMAT_VERSION, ModelInfo
 from rsdet.errors import ModelError, SettingsError
 from rsdet.files import PathLike, staged
 from rsdet.models.architectures import Network, build_detector
+from rsdet.models.detector import Detector
 
 _VERSION_KEY, _INFO_KEY = "rsdet_format_version", "rsdet"
 
@@ -39,6 +40,8 @@ def open_model(path: Path) -> Model:
     except SettingsError as error:
         raise ModelError(f"{path} is a {info.architecture} model, which this rsdet lacks; upgrade rsdet.") from error
     fill(detector, tensors, path)
+    if info.taught_by_fit and isinstance(detector, Detector):
+        detector.rpn.keep_to_peaks()
     return Model(str(path), detector.eval(), info)
 
 

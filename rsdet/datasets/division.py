@@ -1,5 +1,6 @@
 """Divides scenes between training and validation, with no pixel on both sides."""
 
+import math
 import random
 from collections import Counter
 from collections.abc import Sequence
@@ -43,7 +44,8 @@ def whole_groups(scenes: Sequence[LabelledScene], groups: list[set[str]], share:
         if fits and not greedy:
             held_out |= group
             taken += own
-    return held_out or groups[0]
+    # If every group would, the smallest loss.
+    return held_out or min(groups, key=lambda group: sum(counts[name].total() for name in group) or math.inf)
 
 
 def cut_in_two(scene: LabelledScene, width: int, height: int, share: float) -> dict[str, Tile]:

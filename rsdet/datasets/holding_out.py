@@ -11,7 +11,7 @@ import shapely
 from numpy.typing import NDArray
 
 from rsdet.datasets.division import ENOUGH_SCENES, ground_groups, whole_groups
-from rsdet.datasets.labelled import Dataset, LabelledScene, outlines
+from rsdet.datasets.labelled import Dataset, LabelledScene, outlines, tile_place
 from rsdet.imagery.scene import Scene
 
 log = logging.getLogger(__name__)
@@ -45,27 +45,32 @@ def hold_out(dataset: Dataset, share: float, seed: int) -> tuple[Dataset, Datase
         return replace(dataset, scenes=scenes), None
     groups = ground_groups(scenes)
     pairs: Sequence[_Parts]
-    if len(groups) >= ENOUGH_SCENES:
+    with_objects = {scene.name for scene in scenes if (scene.difficult == 0).any()}
+    useful = sum(bool(group & with_objects) for group in groups)
+    if useful >= ENOUGH_SCENES or (useful > 1 and any(tile_place(scene.name) for scene in scenes)):
         names = whole_groups(scenes, groups, min(share, _MOST_SCENES / len(scenes)), seed)
         pairs = [(None, scene) if scene.name in names else (scene, None) for scene in scenes]
     else:
         pairs = [pair for group in groups for pair in _cut([s for s in scenes if s.name in group], share)]
     training, validation = ([scene for scene in side if scene] for side in zip(*pairs, strict=True))
     if not any((scene.difficult == 0).any() for scene in validation):
-        log.warning("No separate part of %s has objects, so none is held out; label more ground.", dataset.path)
+        log.warning(
+            "No separate part of %s has objects, so none is held out; label more ground, or use `split --val`.",
+            dataset.path,
+        )
         return replace(dataset, scenes=scenes), None
     return replace(dataset, scenes=training), replace(dataset, scenes=validation)
 
 
 def _cut(group: Sequence[LabelledScene], share: float) -> list[_Parts]:
     """Scenes that overlap, such as two dates of one place, lose the same strip of ground."""
+    if any(tile_place(scene.name) for scene in group):  # a model knows a tile only by its scene
+        return [(scene, None) for scene in group]
     moves = [functools.partial(_between, scene, group[0]) for scene in group]
     frames = []
     for scene in group:
         with Scene(str(scene.image)) as raster:
             frames.append(shapely.box(0, 0, raster.width, raster.height))
-            if len(group) > 1 and raster.ground.crs is None:  # tiles, which overlap by who knows how much
-                return [(scene, None) for scene in group]
     centres = np.concatenate([move(scene.quads.mean(1)) for move, scene in zip(moves, group, strict=True)])
     counted = np.concatenate([scene.difficult for scene in group]) == 0
     if counted.sum() * share < 1:

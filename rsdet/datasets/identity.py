@@ -1,5 +1,6 @@
 """Tells whether a scene is one that a model was trained on."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from urllib.parse import unquote
@@ -11,27 +12,35 @@ from rasterio.windows import Window
 
 from rsdet.checkpoints.info import SceneRecord
 from rsdet.datasets.labelled import LabelledScene, source_scene, tile_place
+from rsdet.imagery.ground import Earth
 from rsdet.imagery.scene import Scene
 
 _LARGEST_SKETCHED_PIXELS = 1 << 25
+_DIGESTED_PX = 1024
 _SKETCH_BITS_APART = 14  # of 64; unrelated pictures differ in about half
 
 
 def record(scene: LabelledScene, split: str | None) -> SceneRecord:
-    area = None
-    if scene.area is not None:
-        size = _size(scene)
-        area = shapely.to_wkt(shapely.transform(scene.area.simplify(0.5), lambda points: points / size), 7)
-    return SceneRecord(scene.name, split, _sketch(scene), area)
+    place = _place(scene)
+    return SceneRecord(scene.name, split, _sketch(scene), recorded_area(scene), place, place and _digest(scene))
+
+
+def recorded_area(scene: LabelledScene) -> str | None:
+    if scene.area is None:
+        return None
+    size = _size(scene)
+    return str(shapely.to_wkt(shapely.transform(scene.area.simplify(0.5), lambda points: points / size), 7))
 
 
 class TrainingScenes:
-    """Names alone mislead: FAIR1M and many small datasets number each split from the start."""
+    """Names alone mislead: FAIR1M numbers each split from the start, and every drone survey has an ortho.tif."""
 
     def __init__(self, records: Iterable[SceneRecord]) -> None:
-        self._by_source = defaultdict(list)
+        self._by_source, self._by_place = defaultdict(list), defaultdict(list)
         for known in records:
             self._by_source[_key(known.name)].append(known)
+            if known.place:
+                self._by_place[known.place].append(known)
 
     def unseen_part(self, scene: LabelledScene, split: str | None) -> LabelledScene | None:
         """All of a new scene; of one that was trained on in part, the rest, if it has objects; or nothing."""
@@ -46,7 +55,13 @@ class TrainingScenes:
 
     def _records_of(self, scene: LabelledScene, split: str | None) -> Iterator[SceneRecord]:
         source = _key(scene.name)
-        namesakes = self._by_source.get(source, [])
+        place = _place(scene) if self._by_place else None
+        if place in self._by_place:  # a copy, under any name
+            digest = _digest(scene)
+            yield from (known for known in self._by_place[place] if known.digest == digest)
+        namesakes = [
+            known for known in self._by_source.get(source, []) if None in (place, known.place) or place == known.place
+        ]
         sketch = _sketch(scene) if any(known.sketch for known in namesakes) else None
         for known in namesakes:
             if sketch and known.sketch:
@@ -55,6 +70,24 @@ class TrainingScenes:
                 same = not source.isdigit() or split is None or known.split in (split, None, "trainval")
             if same:  # an area means nothing on a tile of its scene, or on the scene of its tile
                 yield known if tile_place(known.name) == tile_place(scene.name) else known._replace(area=None)
+
+
+def _place(labelled: LabelledScene) -> str | None:
+    """None for a tile, which is known by the scene that it was cut from."""
+    with Scene(str(labelled.image)) as scene:
+        if scene.ground.crs is None or tile_place(labelled.name):
+            return None
+        degrees = Earth(scene.ground.crs).degrees(scene.ground.to_map(np.array([scene.width, scene.height]) / 2))
+    return hashlib.sha256(f"{degrees[0]:.3f} {degrees[1]:.3f}".encode()).hexdigest()[:4]
+
+
+def _digest(labelled: LabelledScene) -> str:
+    with Scene(str(labelled.image)) as scene:
+        width, height = min(scene.width, _DIGESTED_PX), min(scene.height, _DIGESTED_PX)
+        middle = scene.read_rgb(
+            Window((scene.width - width) // 2, (scene.height - height) // 2, width, height), height, width
+        )
+    return hashlib.sha256(middle.tobytes()).hexdigest()[:16]
 
 
 def _size(labelled: LabelledScene) -> tuple[int, int]:

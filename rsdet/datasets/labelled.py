@@ -34,7 +34,7 @@ class LabelledScene:
     """Quadrilaterals in the raster's pixels, with (0, 0) at its top left corner."""
 
     name: str
-    image: Path | None
+    image: Path | str | None  # text is a URL
     quads: NDArray[np.float64]  # (N, 4, 2)
     classes: NDArray[np.object_]
     difficult: NDArray[np.int64]

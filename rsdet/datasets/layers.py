@@ -19,6 +19,7 @@ from rsdet.errors import LabelError
 from rsdet.files import LAYER_MARK, PathLike
 from rsdet.imagery.ground import Ground, on_earth
 from rsdet.imagery.scene import Scene
+from rsdet.imagery.sources import is_remote, scene_stem
 
 log = logging.getLogger(__name__)
 
@@ -129,11 +130,23 @@ def read(
 
     scenes, on_a_raster, in_the_area = [], np.zeros(len(layer), bool), np.zeros(len(layer), bool)
     stems = Counter(name.rpartition(".")[0] for name in rasters)
+    stated = column(layer, "scene")
+    owners = np.array(
+        [""] * len(layer) if stated is None else [scene_stem(text).casefold() for text in _text(stated)], object
+    )
+    if not set(owners) & {scene_stem(name).casefold() for name in rasters}:  # the field is about something else
+        owners[:] = ""
     for name, source in rasters.items():
         stem = name.rpartition(".")[0]
         with Scene(source) as scene:
             pixels = to_raster_pixels(shapes[usable], layer.crs, scene.ground)
             here = shapely.intersects(shapely.box(0, 0, scene.width, scene.height), shapely.convex_hull(pixels))
+            here &= (owners[usable] == "") | (owners[usable] == scene_stem(name).casefold())
+            if scene.ground.method == "pixels" and len(rasters) > 1 and (owners[usable] == "").any():
+                raise LabelError(
+                    f"{name} is not on the map, so nothing says which of {labels}'s features are its own; add a "
+                    "`scene` field that holds each feature's file name."
+                )
             # Parts that lie apart are objects of their own, as in a dissolved layer.
             parts, owner = shapely.get_parts(_join_touching(pixels[here]), return_index=True)
             chosen = usable[here][owner]
@@ -141,7 +154,7 @@ def read(
             quads = _ground_rectangles(parts, scene.ground)
             labelled = LabelledScene(
                 stem if stems[stem] == 1 else name,
-                Path(source),
+                source if is_remote(source) else Path(source),
                 quads,
                 names[chosen],
                 difficult[chosen],

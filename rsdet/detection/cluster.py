@@ -17,7 +17,7 @@ from torch import Tensor
 import rsdet
 from rsdet.detection.panel import Panel
 from rsdet.detection.pools import Pool
-from rsdet.errors import ClusterError, RsdetError
+from rsdet.errors import ClusterError
 from rsdet.pictures import Pixels
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class ClusterPool:
 
     def __init__(self, client: Any, panel: Panel) -> None:
         self.client = client
-        # A task, where scattered data would be lost with its worker. Bytes, so that the scheduler needs no torch.
+        # A task, where scattered data would be lost with its worker. As bytes, it is unpacked once on each.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
             self._packed = client.submit(bytes, pickle.dumps(panel), pure=False)
@@ -56,7 +56,7 @@ def cluster_pool(panel: Panel, address: str) -> Iterator[Pool]:
     try:
         import distributed
     except ImportError as error:
-        raise ClusterError("--scheduler needs Dask; install it with `pip install 'rsdet[dask]'`.") from error
+        raise ClusterError("--scheduler needs Dask; install it with `pip install distributed`.") from error
     try:
         client = distributed.Client(address, timeout=_CONNECT_S, set_as_default=False)
     except (OSError, ValueError) as error:
@@ -67,21 +67,30 @@ def cluster_pool(panel: Panel, address: str) -> Iterator[Pool]:
         workers = len(client.nthreads())
         log.info("Using %s.", f"{workers} Dask workers" if workers else f"{address}, which has no worker yet")
         try:
+            client.run_on_scheduler(_check_version, rsdet.__version__)
             yield ClusterPool(client, panel)
         except distributed.KilledWorker as error:
             raise ClusterError(
                 f"One tile killed several workers of {address}; give them more memory, or use a smaller --tile."
             ) from error
-        except (concurrent.futures.CancelledError, distributed.comm.CommClosedError) as error:
+        except (
+            concurrent.futures.CancelledError,
+            distributed.comm.CommClosedError,
+            distributed.client.ClosedClientError,
+        ) as error:
             raise ClusterError(f"The scheduler at {address} was lost; start it again and rerun, to resume.") from error
         except ModuleNotFoundError as error:
             raise ClusterError(f"{address} or a worker lacks {error.name}; install rsdet on each.") from error
 
 
+def _check_version(version: str) -> None:
+    if version != rsdet.__version__:
+        raise ClusterError(f"The cluster has rsdet {rsdet.__version__} and this machine {version}; install the same.")
+
+
 def _look(packed: bytes, version: str, tiles: Sequence[Pixels], min_score: float) -> list[Tensor]:
     """Runs on a worker, whose threads each take a tile."""
-    if version != rsdet.__version__:
-        raise RsdetError(f"A worker has rsdet {rsdet.__version__} and this machine {version}; install the same.")
+    _check_version(version)
     torch.set_num_threads(1)
     with _unpacking:
         panel = _unpacked(packed)

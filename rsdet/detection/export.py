@@ -57,7 +57,7 @@ def export_model(
         import onnxruntime
         import onnxscript.optimizer
     except ImportError as error:
-        raise SettingsError("Export needs ONNX; install it with `pip install 'rsdet[onnx]'`.") from error
+        raise SettingsError("Export needs ONNX; install it with `pip install onnx onnxruntime onnxscript`.") from error
     check_writable(path, [model_path(model), check_on])
     source = load_model(model)
     pixels = _sample(source, check_on, tile) if check_on else _drawn(len(source.info.mean), tile)

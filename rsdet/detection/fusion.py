@@ -1,5 +1,6 @@
 """Several opinions of one scene as one: a model's scales and flips, or an ensemble's members."""
 
+import re
 from collections.abc import Sequence
 
 import torch
@@ -64,7 +65,7 @@ def member_calibrations(
         raise SettingsError(
             f"Give one --calibration for each of the {len(names)} members, in their order, and no --uncalibrated."
         )
-    calibrations: list[Calibration | None] = [read_calibration(file) for file in files] or list(own)
+    calibrations: list[Calibration | None] = [*_matched(names, list(map(read_calibration, files)))] or list(own)
     lacking = [name for name, calibration in zip(names, calibrations, strict=True) if calibration is None]
     if len(names) > 1 and lacking and not uncalibrated:
         raise SettingsError(
@@ -83,6 +84,12 @@ def as_member(
     return Detections(
         found.boxes, scores, torch.tensor([classes.find(name) for name in names], dtype=torch.long)[found.labels]
     )
+
+
+def _matched(names: Sequence[str], given: list[Calibration]) -> list[Calibration]:
+    """In the members' order, if each calibration names a member of its own; otherwise as given."""
+    by_name = {re.split(r" in (?:auto|fp32|bf16|fp16|int8); ", each.detector)[0]: each for each in given}
+    return [by_name[name] for name in names] if len(by_name) == len(given) and set(by_name) == set(names) else given
 
 
 def _same_class_pairs(a: Detections, b: Detections, least_iou: float) -> tuple[Tensor, Tensor, Tensor]:

@@ -46,7 +46,7 @@ class SweepSettings:
 
 
 class Sweep:
-    """One scene's tiles. `area`, in the raster's pixels, keeps those that touch it."""
+    """One scene's tiles. `area`, in the raster's pixels, keeps those near it."""
 
     def __init__(
         self,
@@ -60,7 +60,9 @@ class Sweep:
         self.view = view = SceneView(scene, gsd_m=settings.gsd_m, gsd_range_m=gsd_range_m, scale=scale)
         self.area = None if area is None else shapely.transform(area, view.from_raster)
         step = settings.tile - settings.overlap_px
-        left, top, right, bottom = (0, 0, view.width, view.height) if self.area is None else self.area.bounds
+        # An object centred in the area may run on into a tile that does not touch it.
+        near = None if self.area is None else self.area.buffer(settings.overlap_px, quad_segs=2)
+        left, top, right, bottom = (0, 0, view.width, view.height) if near is None else near.bounds
         if max((right - left) / step, 1) * max((bottom - top) / step, 1) > MAX_TILES:
             raise RasterError(f"{scene.name} would take over {MAX_TILES:,} tiles; use a coarser --gsd, or --aoi.")
         columns, rows = (
@@ -72,9 +74,9 @@ class Sweep:
             for length, low, high in ((view.width, left, right), (view.height, top, bottom))
         )
         self.tiles = [Tile(x, y, width, height) for y, height in rows for x, width in columns]
-        if self.area is not None:
-            shapely.prepare(self.area)
-            self.tiles = [tile for tile in self.tiles if self.area.intersects(shapely.box(*tile.bounds))]
+        if near is not None:
+            shapely.prepare([self.area, near])
+            self.tiles = [tile for tile in self.tiles if near.intersects(shapely.box(*tile.bounds))]
 
     def read(self, tile: Tile) -> Pixels | None:
         """None where there is nothing to see."""

@@ -15,12 +15,13 @@ from rsdet.datasets.labelled import LabelledScene, Skipped, minimum_rectangles, 
 from rsdet.datasets.layouts import LAYOUTS
 from rsdet.detection.fusion import UNCALIBRATED_WARNING, as_member, check_merge, fuse_members, member_calibrations
 from rsdet.errors import LabelError, OutputError, SettingsError
-from rsdet.evaluation.results import Results, SavedResults, read_saved, scene_stem
+from rsdet.evaluation.results import Results, SavedResults, read_saved
 from rsdet.evaluation.submission import write_submission
 from rsdet.files import PathLike, as_list, check_writable
 from rsdet.geometry.boxes import corners, from_corners
 from rsdet.geometry.detections import Detections
 from rsdet.imagery.ground import PIXELS_AS_MAP, Earth, Points
+from rsdet.imagery.sources import scene_stem
 from rsdet.outputs.features import features
 from rsdet.outputs.layers import check_layer_path, write_layer
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import shapely
 
+from rsdet.checkpoints.catalogue import catalogue
 from rsdet.classes import ClassList
 from rsdet.datasets.labelled import Dataset, LabelledScene
 from rsdet.datasets.layouts import LAYOUTS
@@ -62,6 +63,10 @@ def load_labels(
     paths = as_list(data) if data else [default_location(source.dataset)]
     if len(paths) > 1 and not source.labels:
         raise SettingsError("Scoring follows one protocol; give one dataset at a time.")
+    if source.labels and not source.aoi:
+        log.info(
+            "Without --aoi, each raster is taken to be labelled throughout: an unlabelled object is a false alarm."
+        )
     return source.load(
         paths, [split] if split else ["test", "val"] if prefer_test else ["val", "test"], exact=bool(split)
     )[0]
@@ -96,6 +101,11 @@ def obtain_results(
             Engine(LOWEST_SCORE if min_score is None else min_score, LAYOUTS[source.layout].fit_px, **inference),
             source.with_images(),
         )
+        for name in engine.names:
+            if name in catalogue() and source.layout.startswith("dota") and source.split in ("train", "val"):
+                log.warning(
+                    "If these are DOTA's own scenes, %s may have been trained on them, and scores too high.", name
+                )
         training = TrainingScenes(record for info in engine.infos if info for record in info.training_scenes)
         unseen = {scene.name: training.unseen_part(scene, source.split) for scene in scenes}
         trained_on = {scene.name for scene in scenes if unseen[scene.name] is not scene}

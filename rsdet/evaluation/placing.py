@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from rsdet.datasets.labelled import LabelledScene, Skipped, TilePlace, minimum_rectangles, outlines, tile_place
 from rsdet.errors import LabelError
-from rsdet.evaluation.results import Results, SavedResults, read_saved, scene_stem
+from rsdet.evaluation.results import Results, SavedResults, read_saved
 from rsdet.files import PathLike
 from rsdet.imagery.ground import PIXELS_AS_MAP
+from rsdet.imagery.sources import scene_stem
 
 
 def read_results(source: PathLike, scenes: Sequence[LabelledScene], skipped: Skipped) -> Results:

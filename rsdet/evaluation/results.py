@@ -20,7 +20,6 @@ from rsdet.datasets.text import decode, is_number, read_bytes, records
 from rsdet.errors import LabelError
 from rsdet.files import PathLike
 from rsdet.imagery.ground import PIXELS_AS_MAP
-from rsdet.imagery.sources import RASTER_ENDINGS
 
 if TYPE_CHECKING:
     from pyproj import CRS
@@ -62,12 +61,6 @@ def read_saved(source: PathLike, skipped: Skipped) -> SavedResults:
         return _read_layer(source)
     names, found = _read_task1(path, skipped)
     return SavedResults(source, names, replace(found, quads=found.quads * PIXELS_AS_MAP), None, is_layer=False)
-
-
-def scene_stem(name: str) -> str:
-    """A scene's name as labels have it: without a raster's ending."""
-    stem, dot, ending = unquote(name).rpartition(".")
-    return stem if f"{dot}{ending}".lower() in RASTER_ENDINGS else unquote(name)
 
 
 def _task1_texts(path: Path) -> Iterator[tuple[str, str, str]]:

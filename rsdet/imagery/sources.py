@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import rasterio
 from rasterio._err import CPLE_BaseError
@@ -102,6 +102,12 @@ def reading(source: str, *, whole: bool = False) -> Iterator[None]:
         else:
             advice = "it may be cut short or not an image, so copy or export it again"
         raise RasterError(f"{display_name(source)} cannot be read as a raster ({cause}); {advice}.") from error
+
+
+def scene_stem(name: str) -> str:
+    """A scene's name as labels have it: without a raster's ending."""
+    stem, dot, ending = unquote(name).rpartition(".")
+    return stem if f"{dot}{ending}".lower() in RASTER_ENDINGS else unquote(name)
 
 
 def limit_block_cache(size_bytes: int) -> rasterio.Env:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rsdet.geometry.boxes import hulls
@@ -22,6 +23,7 @@ _NEAR_OBJECT_IOU = 0.15
 _NEGLIGIBLE_LOGIT = -3.2  # a negative's focal loss is then under 1e-4
 # Promising proposals are mostly near-copies, on any level, and thinning them halves a marina's time.
 _THINNING_IOU = 0.7
+_LOWEST_PEAK = 0.24
 # How far a RoI's log odds of being an object move for each e-fold of objectness away from the usual.
 _EVIDENCE_WEIGHT, _USUAL_OBJECTNESS = 3, 0.35
 
@@ -71,6 +73,7 @@ class ProposalNetwork(nn.Module):
     nms_iou: float
     keeps_flat_boxes = True
     min_objectness: float = 0  # a proposal under this is never worth a RoI; the papers' models keep all
+    peaks_only = False
 
     def decode(self, anchors: Tensor, deltas: Tensor, size: Size) -> Tensor:
         raise NotImplementedError
@@ -86,6 +89,10 @@ class ProposalNetwork(nn.Module):
             _EVIDENCE_WEIGHT * (scores / _USUAL_OBJECTNESS).log() if self.min_objectness else torch.zeros_like(scores)
         )
 
+    def keep_to_peaks(self) -> None:
+        """For a network taught `by_fit`, whose best anchor on an object is the only one worth a RoI."""
+        self.peaks_only, self.min_objectness = True, _LOWEST_PEAK
+
     def initialise(self) -> None:
         for name, parameter in self.named_parameters():
             nn.init.normal_(parameter, std=0.01 if name.endswith("weight") else 0)
@@ -96,8 +103,11 @@ class ProposalNetwork(nn.Module):
         """The best `budget` boxes of one image of the batch, best first."""
         floor = math.log(min_objectness / (1 - min_objectness)) if min_objectness else -math.inf
         candidates, left_out = [], []
-        for number, (anchors, logits, deltas, _) in enumerate(levels):
-            above = (logits[image] > floor).nonzero()[:, 0]
+        for number, (anchors, logits, deltas, source) in enumerate(levels):
+            promising = logits[image] > floor
+            if min_objectness and self.peaks_only:
+                promising &= _is_peak(logits[image].view(*source.shape[2:], -1)).flatten()
+            above = promising.nonzero()[:, 0]
             best = above[highest(logits[image, above], budget + 1)]
             chosen = best[:budget]
             level = torch.full_like(chosen, number)
@@ -110,6 +120,13 @@ class ProposalNetwork(nn.Module):
         kept = kept[hull_nms(hulls(boxes[kept]), logits[kept], *rule)]
         missed = torch.cat([*left_out, logits[kept[budget:]], logits.new_tensor([-math.inf])]).max().sigmoid()
         return Proposals(boxes[kept[:budget]], logits[kept[:budget]].sigmoid(), missed)
+
+
+def _is_peak(logits: Tensor) -> Tensor:
+    """Of (H, W, aspects): no anchor in the same or a neighbouring cell is better."""
+    best = F.pad(functools.reduce(torch.maximum, logits.unbind(2)), (1, 1, 1, 1), value=-math.inf)
+    best = best[:-2].maximum(best[1:-1]).maximum(best[2:])
+    return logits >= best[:, :-2].maximum(best[:, 1:-1]).maximum(best[:, 2:])[..., None]
 
 
 def assign_anchors(anchors: Tensor, size: Size, targets: Targets, teaching: Teaching) -> tuple[Tensor, Tensor]:

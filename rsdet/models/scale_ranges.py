@@ -16,7 +16,7 @@ REDUCTION = 3
 SHORTEST_REDUCED_SHARE = 0.55  # of the crop's side
 _LONGEST_UNREDUCED_SHARE = 1.1
 _FRAGMENT_SHARE = 0.6  # of a box's area that lies in a longer one
-_FRAGMENT_SCORE_RATIO = 0.5
+_FRAGMENT_SCORE_RATIO = 0.8
 
 
 def reduce(pixels: Tensor) -> Tensor:

@@ -13,7 +13,6 @@ from rsdet.models.stripnet import StripBlock
 from rsdet.models.winograd import WinogradConv, use_winograd
 
 _BAND_VALUES = 1 << 21  # of an MLP's hidden map, which then stays in a CPU's cache
-_NARROWEST_WINOGRAD = 64
 
 
 @torch.no_grad()
@@ -23,7 +22,7 @@ def tune(detector: Network, device: torch.device, dtype: torch.dtype, int8: bool
     _fold(tuned)
     # Without VNNI, integers are only twice as fast as floats, and Winograd's method gains more.
     if device.type == "cpu" and dtype == torch.float32 and not (int8 and has_vnni()):
-        use_winograd(tuned, WinogradConv, _NARROWEST_WINOGRAD)
+        use_winograd(tuned, WinogradConv)
     if int8:
         use_int8(tuned, dtype)
     return tuned.to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]

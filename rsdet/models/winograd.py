@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from rsdet.models.roi_align import BINS
 
+_NARROWEST = 64
 _BLOCKS_AT_ONCE = 256  # enough for fast matrix products, and few enough to stay in cache
 # Larger blocks are faster and round more, so deep stacks of layers keep to blocks of 4.
 _BLOCK_SIDES = {"neck": 6, "rpn": 6, "head": BINS}
@@ -126,11 +127,11 @@ class _Convolution(torch.autograd.Function):
         )
 
 
-def use_winograd(detector: nn.Module, stand_in: Callable[[nn.Conv2d, int], nn.Module], narrowest: int) -> None:
+def use_winograd(detector: nn.Module, stand_in: Callable[[nn.Conv2d, int], nn.Module]) -> None:
     """For fp32 only: the rounding error needs all 32 bits."""
     for name, conv in list(detector.named_modules()):
         dense_3x3 = isinstance(conv, nn.Conv2d) and conv.kernel_size == (3, 3) and conv.groups == 1
-        if dense_3x3 and conv.stride == (1, 1) and conv.in_channels >= narrowest:
+        if dense_3x3 and conv.stride == (1, 1) and conv.in_channels >= _NARROWEST:
             detector.set_submodule(name, stand_in(conv, _BLOCK_SIDES.get(name.partition(".")[0], 4)))
 
 

@@ -49,7 +49,6 @@ class CropSampler(Protocol):
 class Batch:
     pixels: Tensor  # (B, H, W, C), 8-bit
     targets: list[Targets]
-    names: list[str]
 
     @staticmethod
     def of(crops: Sequence[Crop]) -> "Batch":
@@ -59,4 +58,4 @@ class Batch:
             pixels = view.render(scene.read, scene.width, scene.height, fill)
             pictures.append(pixels if seed is None else recolour(pixels, np.random.default_rng(seed)))
         targets = [view.targets(scene.targets, scene.round_classes) for scene, view, _ in crops]
-        return Batch(torch.from_numpy(np.stack(pictures)), targets, [crop.scene.name for crop in crops])
+        return Batch(torch.from_numpy(np.stack(pictures)), targets)

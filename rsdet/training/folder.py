@@ -26,8 +26,16 @@ class RunFolder:
             raise TrainingError(
                 f"{self.path} already holds a run; add --resume to go on with it, or choose another --out."
             )
+        if resume and not self.checkpoint.exists() and self.model.exists():
+            raise TrainingError(f"{self.checkpoint} is missing; to train on, start a new run --from {self.model}.")
         if resume and not self.checkpoint.exists() and not self.settings.exists():
             raise TrainingError(f"{self.path} holds no run to resume; check the path, or leave --resume out.")
+        is_ours = self.settings.is_file() and self.settings.read_bytes().lstrip(b"{ \r\n").startswith(
+            b'"format_version"'
+        )
+        for path in (self.settings, self.metrics, self.curves, self.validation, self.areas):
+            if path.exists() and not is_ours and not resume:
+                raise TrainingError(f"The run would replace {path}; choose another --out.")
 
     def write_settings(self, settings: TrainingSettings, info: ModelInfo) -> None:
         saved = {"format_version": FORMAT_VERSION, "settings": asdict(settings), "model": json.loads(info.to_json())}

@@ -40,7 +40,6 @@ SAVE_EVERY_S = 120
 _BAD_STEPS_IN_A_ROW = 10
 _ROWS_OF_HISTORY = 100
 _GPU_READERS = 8
-_NARROWEST_WINOGRAD = 64
 _LEAST_TRAINING_SHARE = 0.5  # of --time, however long loading and validation take
 
 
@@ -85,11 +84,12 @@ class Trainer:
         self.detector = detector.to(team.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         self.mixes = settings.mixed_precision and has_bf16(team.device)
         if team.device.type == "cpu" and not self.mixes:
-            use_winograd(self.detector, TrainableWinogradConv, _NARROWEST_WINOGRAD)
+            use_winograd(self.detector, TrainableWinogradConv)
         self.average = copy.deepcopy(self.detector) if settings.average_decay else self.detector
         self.optimisers = build_optimisers(self.detector, settings)
         self.info, self.settings, self.folder, self.team = info, settings, folder, team
-        self.losses = team.share(_Losses(self.detector, info, teaching_for(detector, settings), team.device))
+        teaching = teaching_for(detector, settings)
+        self.losses = team.share(_Losses(self.detector, info, teaching, team.device))
         self.step, self.elapsed_s = 0, 0.0
         self.history = History()
         self._loading_s, self._validation_steps = 0.0, 0.0
@@ -209,7 +209,7 @@ class Trainer:
                 (torch.stack(list(losses.values())).sum() * part.weight).backward()
         except torch.OutOfMemoryError as error:
             raise TrainingError(
-                f"{self.team.device} has too little memory for {len(part.batch.names)} crops at once; start again "
+                f"{self.team.device} has too little memory for {len(part.batch.targets)} crops at once; start again "
                 "with a smaller --pass-size, which keeps the batch."
             ) from error
         return {name: loss.detach() * part.weight for name, loss in losses.items()}

@@ -19,12 +19,13 @@ from rsdet.errors import LabelError, SettingsError, TrainingError
 from rsdet.files import PathLike, as_list, check_writable, staged
 from rsdet.hardware import prepare_cpu
 from rsdet.training import overrides
-from rsdet.training.batches import CropSampler, TrainingScene
+from rsdet.training.areas import show_areas
+from rsdet.training.batches import CropSampler
 from rsdet.training.data import TrainingData
 from rsdet.training.folder import RunFolder
-from rsdet.training.loop import Trainer
+from rsdet.training.loop import Trainer, teaching_for
 from rsdet.training.object_sampler import ObjectSampler, needs_reduction
-from rsdet.training.scenes import SceneLibrary, labelled_pixels
+from rsdet.training.scenes import SceneLibrary, coarsest_gsd, labelled_pixels
 from rsdet.training.settings import TrainingSettings
 from rsdet.training.start import SCRATCH, Start
 from rsdet.training.team import joined
@@ -34,7 +35,7 @@ from rsdet.training.validation import validate
 log = logging.getLogger(__name__)
 
 _DEFAULT_EPOCHS, _FEWEST_DEFAULT_STEPS = 12, 600
-_DETECTING_COST = 0.35  # of training on as many pixels
+_DETECTING_COST = 0.7  # of training on as many pixels
 
 
 def train(
@@ -79,7 +80,10 @@ def train(
         check_writable(folder.model)
         parts = TrainingData.load(as_list(data), LabelSource(dataset, labels, class_field, aoi), classes, resolved)
         library = SceneLibrary(parts.training, parts.classes, resolved.bands, resolved.gsd_range_m)
-        if not (resuming or resolved.gsd_range_m or resolved.recipe) and (better := library.better_gsd_range()):
+        coarsest_m = coarsest_gsd(parts.validation)
+        if not (resuming or resolved.gsd_range_m or resolved.recipe) and (
+            better := library.better_gsd_range(coarsest_m)
+        ):
             log.info("To suit the objects' size, the model is made for pixels of %g to %g m.", *better)
             resolved = replace(resolved, gsd_range_m=better)
             library = SceneLibrary(parts.training, parts.classes, resolved.bands, better)
@@ -91,7 +95,7 @@ def train(
         torch.manual_seed(resolved.seed)
         detector = start.build(parts.classes.names, resolved)
         if resuming:
-            _check_same_run(folder, resolved, info, asked, library.scenes, crops)
+            _check_same_run(folder, resolved, info, asked, parts, crops)
         else:
             resolved = (
                 resolved
@@ -99,14 +103,20 @@ def train(
                 else replace(resolved, steps=_steps(crops, resolved.epochs))
             )
             info = _describe(start, parts, library, resolved, terms)
+            gsd_range_m = resolved.gsd_range_m or library.gsd_range(coarsest_m)
+            info = replace(info, gsd_range_m=gsd_range_m, taught_by_fit=teaching_for(detector, resolved).by_fit)
+            if resume and folder.read_settings() != (resolved, info):
+                raise TrainingError(f"{folder.path} stopped before its first checkpoint; give its first command again.")
         validation = parts.unseen_by(info.training_scenes)
         prepare_cpu()
         trainer = Trainer(detector, info, resolved, folder, team)
         if resuming:
             trainer.restore()
         if team.leads:
-            _report(parts, library, validation, folder)
             folder.write_settings(resolved, info)
+            _report(parts, library, validation, folder)
+            if not resuming:
+                show_areas(parts, folder.areas)
         if resuming:
             log.info(
                 "Resuming at step %d, %.0f%% through, with the run's saved settings.",
@@ -144,7 +154,6 @@ def _describe(
         min_score=None,
         crop_px=settings.crop if needs_reduction(library.scenes, settings) else None,
         terms="; ".join(filter(None, [terms, None if terms == info.terms else inherited])) or info.terms,
-        gsd_range_m=settings.gsd_range_m or library.gsd_range(),
         training_scenes=tuple(dict.fromkeys(info.training_scenes + records)),
     )
 
@@ -154,12 +163,14 @@ def _check_same_run(
     settings: TrainingSettings,
     info: ModelInfo,
     asked: Mapping[str, Any],
-    scenes: Sequence[TrainingScene],
+    parts: TrainingData,
     crops: CropSampler,
 ) -> None:
-    if not {scene.name for scene in scenes} <= {record.name for record in info.training_scenes}:
+    known = {(record.name, record.area) for record in info.training_scenes}
+    scenes = [scene for dataset in parts.training for scene in dataset.scenes]
+    if not all({(scene.name, None), (scene.name, identity.recorded_area(scene))} & known for scene in scenes):
         raise TrainingError(
-            f"{folder.path} was started on other scenes; give the same data, or start a new run with --from."
+            f"{folder.path} was started on other scenes or areas; give the same, or start a new run with --from."
         )
     wanted = overrides.resolve(asked, settings.architecture)
     length = (_steps(crops, wanted.epochs) if wanted.epochs else wanted.steps, wanted.seconds)
@@ -178,7 +189,6 @@ def _report(parts: TrainingData, library: SceneLibrary, validation: Sequence[Dat
     with staged(folder.skipped) as draft:
         draft.write_text("".join(dataset.skipped.as_text() for dataset in parts.training), "utf-8")
     log.info("%s", library)
-    parts.show_areas(folder.areas)
     counts = torch.cat([scene.targets.labels for scene in library.scenes]).bincount(minlength=len(names.names))
     objects = ", ".join(f"{name} {count:,}" for name, count in zip(names.names, counts.tolist(), strict=True))
     held_out = sum(len(dataset.scenes) for dataset in validation)

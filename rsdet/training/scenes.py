@@ -16,7 +16,7 @@ from rsdet.datasets.labelled import Dataset, LabelledScene, minimum_rectangles, 
 from rsdet.geometry.boxes import from_corners
 from rsdet.imagery.scene import Scene
 from rsdet.imagery.tiles import Tile
-from rsdet.imagery.view import SceneView
+from rsdet.imagery.view import MAX_ENLARGEMENT, SceneView
 from rsdet.models.targets import Targets
 from rsdet.training.batches import TrainingScene
 
@@ -27,6 +27,15 @@ _GOOD_LENGTHS_PX = (20, 200)  # of the median object
 _MOST_ENLARGEMENT = 3
 
 GsdRange = tuple[float, float]
+
+
+def coarsest_gsd(datasets: Sequence[Dataset]) -> float:
+    """In metres; 0 if no scene is on the map."""
+    coarsest = 0.0
+    for labelled in (scene for dataset in datasets for scene in dataset.scenes):
+        with Scene(str(labelled.image)) as scene:
+            coarsest = max(coarsest, SceneView(scene).gsd_m or 0)
+    return coarsest
 
 
 def labelled_pixels(labelled: LabelledScene, gsd_range_m: GsdRange | None) -> float:
@@ -62,23 +71,28 @@ class SceneLibrary:
         every = ",".join(map(str, dict.fromkeys([*view.scene.bands.indexes, *view.scene.unused_bands])))
         return f"{view} To learn from its other bands too, add --bands {every}."
 
-    def gsd_range(self) -> GsdRange | None:
+    def gsd_range(self, coarsest_elsewhere_m: float = 0) -> GsdRange | None:
         """The middle of what the scenes state, unless most state nothing."""
         stated = [gsd or scene.gsd_m for gsd, scene in zip(self._measured_gsds_m, self._labelled, strict=True)]
         known = [gsd for gsd in stated if gsd]
         if len(known) * 2 <= len(stated):
             return None
         finest, coarsest = np.percentile(known, (10, 90))
-        return float(f"{finest * 0.9:.3g}"), float(f"{coarsest * 1.1:.3g}")
+        return self._usable(finest * 0.9, coarsest * 1.1, coarsest_elsewhere_m)
 
-    def better_gsd_range(self) -> GsdRange | None:
+    def better_gsd_range(self, coarsest_elsewhere_m: float) -> GsdRange | None:
         """Where the objects are very small or very large in the rasters' own pixels, pixels that suit them."""
         lengths, native = torch.cat([scene.targets.boxes[:, 2] for scene in self.scenes]), self.gsd_range()
         if not (all(self._measured_gsds_m) and native and len(lengths)):
             return None
         usual = float(lengths.median())
         zoom = min(float(np.clip(usual, *_GOOD_LENGTHS_PX)) / usual, _MOST_ENLARGEMENT)
-        return None if 0.8 < zoom < 1.25 else (float(f"{native[0] / zoom:.3g}"), float(f"{native[1] / zoom:.3g}"))
+        return None if 0.8 < zoom < 1.25 else self._usable(native[0] / zoom, native[1] / zoom, coarsest_elsewhere_m)
+
+    def _usable(self, finest_m: float, coarsest_m: float, coarsest_elsewhere_m: float) -> GsdRange:
+        """Wide enough that no scene of the run is refused as too coarse."""
+        needed_m = max([coarsest_elsewhere_m, *filter(None, self._measured_gsds_m)]) / MAX_ENLARGEMENT * 1.02
+        return float(f"{finest_m:.3g}"), float(f"{max(coarsest_m, needed_m):.3g}")
 
     def _add(self, labelled: LabelledScene, dataset: Dataset) -> TrainingScene:
         source = str(labelled.image)

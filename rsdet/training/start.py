@@ -97,7 +97,7 @@ def _load_imagenet(detector: Detector) -> None:
         return
     try:
         detector.backbone.load_imagenet()
-    except (OSError, RuntimeError) as error:
+    except Exception as error:  # the hub passes on its HTTP library's errors, which have no base that lasts
         raise TrainingError(
             "The ImageNet weights could not be downloaded from huggingface.co; check the connection, "
             "or leave --model out to start from the bundled model."
