@@ -23,7 +23,7 @@ _NEAR_OBJECT_IOU = 0.15
 _NEGLIGIBLE_LOGIT = -3.2  # a negative's focal loss is then under 1e-4
 # Promising proposals are mostly near-copies, on any level, and thinning them halves a marina's time.
 _THINNING_IOU = 0.7
-_LOWEST_PEAK = 0.24
+_LOWEST_PEAK = 0.2
 # How far a RoI's log odds of being an object move for each e-fold of objectness away from the usual.
 _EVIDENCE_WEIGHT, _USUAL_OBJECTNESS = 3, 0.35
 
