@@ -225,8 +225,10 @@ def test_int8_layers_are_close_on_any_range(dtype, low, high):
 def test_a_long_object_comes_whole_from_the_reduced_tile_and_its_neighbours_stay():
     ship, bow, crane, boat = [400, 100, 600, 80, 0], [620, 100, 150, 70, 0], [300, 100, 20, 8, 0], [400, 160, 90, 20, 0]
     close_up = detections([[*bow, 0.95, 0], [*crane, 0.9, 1], [*boat, 0.8, 0]])
-    joined = join_ranges(close_up, detections([[*ship, 0.7, 0], [*boat, 0.99, 0]]), 256)
-    assert joined.rows().tolist() == [[*crane, 0.9, 1], [*boat, 0.8, 0], [*ship, 0.7, 0]]
+    joined = join_ranges(close_up, detections([[*ship, 0.78, 0], [*boat, 0.99, 0]]), 256)
+    assert joined.rows().tolist() == [[*crane, 0.9, 1], [*boat, 0.8, 0], [*ship, 0.78, 0]]
+    # A faint long box, such as one over a row of boats, does not displace a sure one inside it.
+    assert join_ranges(close_up, detections([[*ship, 0.3, 0]]), 256).rows().tolist() == close_up.rows().tolist()
     pixels = torch.randint(256, (2, 20, 31, 3), dtype=torch.uint8)
     torch.testing.assert_close(
         reduce(pixels), torch.nn.functional.avg_pool2d(pixels.movedim(3, 1).float(), 3).movedim(1, 3)

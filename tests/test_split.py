@@ -77,8 +77,7 @@ def test_tiles_are_what_mmrotate_expects_and_the_counts_add_up(cli, tmp_path):
     tiles = tmp_path / "tiles/train"
     assert (tiles / "annfiles/a__256__0___0.txt").read_text() == "130 90 130 110 70 110 70 90 fishing-boat 0\n"
     tile, scene = (
-        cv2.imread(str(path), cv2.IMREAD_COLOR_RGB)
-        for path in (tiles / "images/a__256__206___0.png", data / "images/a.png")
+        cv2.imread(str(path))[..., ::-1] for path in (tiles / "images/a__256__206___0.png", data / "images/a.png")
     )
     assert np.array_equal(tile[:240], scene[:, 206:462]) and (tile[240:] == (124, 116, 104)).all()
     assert_one_sentence(cli("split", data, "--out", tmp_path / "tiles"), "not empty")

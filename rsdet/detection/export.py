@@ -108,6 +108,10 @@ def _trace(graph: _Graph, pixels: Tensor) -> Any:
             # ONNX Runtime optimises a graph as it loads it, in a fraction of the exporter's time.
             names: dict[str, Any] = {"input_names": ["image"], "output_names": [*OUTPUTS, "features"]}
             return torch.onnx.export(graph, (pixels,), opset_version=_OPSET, verbose=False, optimize=False, **names)
+    except torch.onnx.OnnxExporterError as error:
+        raise ModelError(
+            f"PyTorch {torch.__version__} could not export this model; upgrade torch (2.14 or later) and onnxscript."
+        ) from error
     finally:
         logging.disable(logging.NOTSET)
         grid_anchors.cache_clear()  # it now holds the tracer's stand-ins for tensors

@@ -16,7 +16,7 @@ _FEWEST_PRODUCTS = {torch.float32: 192, torch.bfloat16: 1024}
 
 
 def has_vnni() -> bool:
-    return bool(torch.cpu._is_vnni_supported())
+    return bool(torch.cpu.get_capabilities().get("avx512_vnni"))
 
 
 class Int8Conv(nn.Module):
