@@ -55,11 +55,16 @@ def in_turns(runs, rounds, warm_up=0):
 @contextmanager
 def peer(variable, script, *arguments):
     """Yields a function that has the peer do one run, and gives its seconds."""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen([peer_python(variable), HERE / script, *arguments], text=True, **pipes) as process:
 
         def run():
             print(file=process.stdin, flush=True)
-            return float(next(line for line in process.stdout if line.startswith("seconds")).split()[1])
+            said = []
+            for line in process.stdout:
+                if line.startswith("seconds"):
+                    return float(line.split()[1])
+                said.append(line)
+            sys.exit(f"{script} stopped:\n{''.join(said)}")
 
         yield run

@@ -26,11 +26,13 @@ if form != "pytorch":
             module.momentum = 1
     with torch.no_grad():
         model.model(torch.from_numpy(pixels[:256, :256]).permute(2, 0, 1)[None] / 255)
-    model = YOLO(model.export(format=form, imgsz=1024, simplify=False), task="obb")
-model.predict(pixels, imgsz=1024, device="cpu", verbose=False)
+    model = YOLO(model.export(format=form, imgsz=1024, **({"simplify": False} if form == "onnx" else {})), task="obb")
+# No box passes, so YOLO pays nothing for NMS. Random boxes would cost it far more than trained ones.
+options = {"imgsz": 1024, "device": "cpu", "verbose": False, "conf": 1.0}
+model.predict(pixels, **options)
 torch.set_num_threads(os.cpu_count())  # ultralytics leaves one core idle
 
 for _ in sys.stdin:
     started = time.perf_counter()
-    model.predict(pixels, imgsz=1024, device="cpu", verbose=False)
+    model.predict(pixels, **options)
     print("seconds", time.perf_counter() - started, flush=True)

@@ -43,7 +43,8 @@ def papers(folder):
     (pixels, path), runs = tile_of("P0706", folder), {}
     for name in AUTHORS_TIME:
         torch.save(seeded_state(SHARED / "reference" / name / "keys.json"), folder / "seeded.pth")
-        predictors = [Predictor(load_model(folder / "seeded.pth"), "cpu", each) for each in ("auto", "fp32", "int8")]
+        model = load_model(folder / "seeded.pth")
+        predictors = [Predictor(model, "cpu", each) for each in ("auto", "fp32", "int8")]
         for predictor in {predictor.precision: predictor for predictor in predictors}.values():
             predictor(pixels[:256, :256], 0.05)
             runs[name, predictor.precision, "alone"] = partial(seconds, predictor, pixels, 0.05)
