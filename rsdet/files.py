@@ -12,6 +12,7 @@ from rsdet.errors import OutputError
 
 PathLike = str | os.PathLike[str]
 LAYER_MARK = "|layername="  # as QGIS writes one layer of a file
+PREVIEW_MARK = "rsdet preview"  # in the header of our pictures, which are no scenes
 
 
 def as_list(paths: PathLike | Iterable[PathLike]) -> list[PathLike]:

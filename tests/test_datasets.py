@@ -321,3 +321,34 @@ def test_a_dataset_is_found_from_inside_its_images(tmp_path, monkeypatch):
     write_layout(tmp_path, "dota")
     monkeypatch.chdir(tmp_path / "val/images")
     assert len(load(".").scenes[0].quads) == 1
+
+
+def test_codes_that_may_be_classes_are_asked_about(raster, tmp_path):
+    shapes, path = [on_map(polygon(20 + 30 * at, 80, 20, 8, 0)) for at in range(8)], tmp_path / "boats.gpkg"
+    geopandas.GeoDataFrame({"code": [1, 2] * 4, "berth": range(8)}, geometry=shapes, crs=UTM["crs"]).to_file(path)
+    with pytest.raises(LabelError, match=r"code.*--class-field none"):
+        load(raster, labels=path)
+    assert load(raster, labels=path, class_field="code").classes == ["1", "2"]
+    assert load(raster, labels=path, class_field="None").classes == ["boats"]
+
+
+def test_a_feature_pasted_twice_counts_once_and_the_commonest_spelling_wins(raster, tmp_path):
+    shapes = [on_map(polygon(x, 80, 20, 8, 0)) for x in (30, 60, 90, 90)]
+    table = {"class": ["Ship ", "ship", "ship", "ship"], "geometry": shapes}
+    geopandas.GeoDataFrame(table, crs=UTM["crs"]).to_file(tmp_path / "a.gpkg")
+    dataset = load(raster, labels=tmp_path / "a.gpkg")
+    assert dataset.scenes[0].classes.tolist() == ["ship"] * 3
+    assert dataset.skipped.places == {"exact copies of other features": [f"{tmp_path / 'a.gpkg'} feature 4"]}
+
+
+def test_a_box_copied_onto_the_next_sheet_goes_by_its_place(tmp_path):
+    east = UTM | {"transform": UTM["transform"] * UTM["transform"].translation(100, 0)}
+    rasters = [
+        write_raster(tmp_path / f"{n}.tif", planted(100, 100, []), **own) for n, own in (("a", UTM), ("b", east))
+    ]
+    shapes = [on_map(polygon(x, 50, 20, 8, 0)) for x in (50, 150, 170)]
+    table = {"class": "ship", "scene": ["a.tif", "a.tif", "last year.tif"], "geometry": shapes}
+    geopandas.GeoDataFrame(table, crs=UTM["crs"]).to_file(tmp_path / "a.gpkg")
+    (dataset,) = LabelSource(labels=tmp_path / "a.gpkg").load(rasters, [])
+    assert [len(scene.quads) for scene in dataset.scenes] == [1, 1]
+    assert list(dataset.skipped.places) == ["features whose `scene` field names another raster"]

@@ -260,3 +260,23 @@ def test_two_dates_of_one_name_are_not_pooled(tmp_path):
 
 def test_min_score_applies_to_saved_results(case):
     assert rsdet.eval(case[0], detections=case[1], min_score=0.87)["classes"]["storage-tank"]["detections"] == 1
+
+
+def test_a_submission_from_tiles_names_their_scenes_and_holds_each_object_once(tmp_path):
+    boxes = [SQUARE, (200, 150, 30, 10, 1), NOTHING]
+    data = write_dota(tmp_path / "val", {"a": [(box, "target") for box in boxes]})
+    rsdet.split(data, tmp_path / "tiles", tile=256, overlap=112)
+    rsdet.eval(tmp_path / "tiles", model=BlobDetector(), submission=tmp_path / "s.zip")
+    lines = zipfile.ZipFile(tmp_path / "s.zip").read("Task1_target.txt").decode().splitlines()
+    assert [line.split()[0] for line in lines] == ["a"] * 3
+    assert rsdet.eval(data, detections=tmp_path / "s.zip")["classes"]["target"]["ap75"] == pytest.approx(1)
+
+
+def test_a_submission_keeps_to_classes_and_survives_a_refusal(cli, case, tmp_path):
+    write_task1(case[1], [("ship", "a", 0.7, quad(*OTHER))])
+    command = ("eval", case[0], "--detections", case[1], "--submission", tmp_path / "s.zip", "--classes")
+    assert cli(*command, "ship")[0] == 0
+    written, archive = (tmp_path / "s.zip").read_bytes(), zipfile.ZipFile(tmp_path / "s.zip")
+    assert [name for name in archive.namelist() if archive.read(name)] == ["Task1_ship.txt"]
+    assert_one_sentence(cli(*command, "ship,whale"), "whale")
+    assert (tmp_path / "s.zip").read_bytes() == written

@@ -7,7 +7,7 @@ import geopandas
 import numpy as np
 import pytest
 import shapely
-from helpers import UTM, planted, polygon, scattered, write_dota, write_raster
+from helpers import UTM, BlobDetector, planted, polygon, scattered, write_dota, write_raster
 from rasterio import Affine
 
 import rsdet
@@ -17,6 +17,7 @@ from rsdet.datasets.holding_out import hold_out
 from rsdet.datasets.loading import LabelSource
 from rsdet.errors import LabelError, SettingsError, TrainingError
 from rsdet.imagery.scene import Scene
+from rsdet.imagery.sources import find_rasters
 from rsdet.training import loop
 
 QUICK = {"crop": 64, "batch": 2, "steps": 1}
@@ -75,13 +76,14 @@ def test_ground_that_the_start_was_trained_on_is_never_scored(tmp_path, caplog):
     )
     rsdet.train(scene, tmp_path / "part", labels=labels, **QUICK)
     assert rsdet.eval(scene, labels=labels, model=tmp_path / "part")["classes"]["bar"]["objects"] == 3
+    assert list(find_rasters([tmp_path])) == ["a.tif"]  # and not the run's curves
     areas = geopandas.read_file(tmp_path / "part/areas.gpkg").dissolve("use").geometry
     assert geopandas.read_file(labels).within(areas["validation"].buffer(0.01)).sum() == 3
     rsdet.train(scene, tmp_path / "all", labels=labels, val=0, **QUICK)
     with pytest.raises(LabelError, match="trained on all"):
         rsdet.eval(scene, labels=labels, model=tmp_path / "all")
     rsdet.train(scene, tmp_path / "again", labels=labels, start_from=tmp_path / "all", **QUICK)
-    assert "the model has seen them" in caplog.text and not (tmp_path / "again/validation.json").exists()
+    assert "the starting model has seen them" in caplog.text and not (tmp_path / "again/validation.json").exists()
 
 
 @pytest.mark.parametrize("bands", [(2, 1), (1, 2, 3, 4), tuple(range(1, 10))])
@@ -168,7 +170,7 @@ def test_a_run_replaces_no_file_of_the_users_and_resumes_only_as_it_began(tmp_pa
 def test_labels_in_pixels_go_to_the_picture_that_they_name(tmp_path):
     pictures = [write_raster(tmp_path / f"{name}.tif", planted(99, 99, [])) for name in "ab"]
     layer = geopandas.GeoDataFrame(
-        {"class": "bar", "scene": ["A.TIF", "a", "b.tif"], "geometry": shapely.box(9, -40, 50, -20)}
+        {"class": "bar", "scene": ["A.TIF", "a", "b.tif"], "geometry": shapely.box([9, 19, 9], -40, 50, -20)}
     )
     layer.to_file(tmp_path / "named.geojson")
     layer.drop(columns="scene").to_file(tmp_path / "plain.geojson")
@@ -176,3 +178,14 @@ def test_labels_in_pixels_go_to_the_picture_that_they_name(tmp_path):
     assert [len(scene.quads) for scene in dataset.scenes] == [2, 1]
     with pytest.raises(LabelError, match="`scene` field"):
         LabelSource(labels=tmp_path / "plain.geojson").load(pictures, [])
+
+
+def test_eval_scores_a_partly_labelled_training_raster_as_validation_did(tmp_path):
+    boxes = [box for box, _ in scattered(0)]
+    unlabelled = [(x + 900, *rest) for x, *rest in boxes]
+    scene = write_raster(tmp_path / "a.tif", planted(300, 1400, boxes + unlabelled), **UTM)
+    labels = write_labels(tmp_path / "a.gpkg", boxes, "target")
+    detector = BlobDetector()
+    detector.info = load_model(rsdet.train(scene, tmp_path / "run", labels=labels, **QUICK)).info
+    scores = rsdet.eval(scene, labels=labels, model=detector)["classes"]["target"]
+    assert (scores["objects"], scores["detections"]) == (3, 3)

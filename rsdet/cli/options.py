@@ -17,7 +17,7 @@ Dataset = Annotated[
     ),
 ]
 Labels = Annotated[str | None, typer.Option(metavar="LAYER", help="Polygons drawn over the rasters named as DATA.")]
-ClassField = Annotated[str | None, typer.Option(help="The field of --labels that holds the class.")]
+ClassField = Annotated[str | None, typer.Option(help="The field of --labels that holds the class, or none.")]
 LabelledArea = Annotated[str | None, typer.Option("--aoi", metavar="LAYER", help="Where --labels is complete.")]
 Split = Annotated[str | None, typer.Option(help="[default: val, else test]")]
 Detections = Annotated[

@@ -10,6 +10,7 @@ import shapely
 
 from rsdet.datasets.labelled import LabelledScene, source_scene
 from rsdet.errors import SettingsError
+from rsdet.groups import linked_groups
 from rsdet.imagery.ground import Earth
 from rsdet.imagery.scene import Scene
 from rsdet.imagery.tiles import Tile
@@ -64,14 +65,7 @@ def ground_groups(scenes: Sequence[LabelledScene]) -> list[set[str]]:
     ties = shapely.STRtree(footprints).query(footprints, "intersects").T.tolist()
     first_tile: dict[str, int] = {}
     ties += [(first_tile.setdefault(source_scene(scene.name), index), index) for index, scene in enumerate(scenes)]
-    group_of = [{index} for index in range(len(scenes))]
-    for first, second in ties:
-        smaller, larger = sorted((group_of[first], group_of[second]), key=len)
-        if smaller is not larger:
-            larger |= smaller
-            for index in smaller:
-                group_of[index] = larger
-    return [{scenes[index].name for index in group} for group in {id(group): group for group in group_of}.values()]
+    return [{scenes[index].name for index in group} for group in linked_groups(len(scenes), ties)]
 
 
 def _footprint(labelled: LabelledScene) -> shapely.Geometry | None:

@@ -56,7 +56,7 @@ class TrainingScenes:
     def _records_of(self, scene: LabelledScene, split: str | None) -> Iterator[SceneRecord]:
         source = _key(scene.name)
         place = _place(scene) if self._by_place else None
-        if place in self._by_place:  # a copy, under any name
+        if place and place in self._by_place:  # a copy, under any name
             digest = _digest(scene)
             yield from (known for known in self._by_place[place] if known.digest == digest)
         namesakes = [

@@ -24,6 +24,7 @@ from rsdet.imagery.sources import is_remote, scene_stem
 log = logging.getLogger(__name__)
 
 _CLASS_FIELDS = ("class", "class_name", "classname", "label", "category", "type", "class_id", "category_id", "name")
+_ONE_CLASS = "none"
 
 
 def read_layer(source: PathLike) -> geopandas.GeoDataFrame:
@@ -36,6 +37,8 @@ def _read_file(source: PathLike) -> geopandas.GeoDataFrame:
     path = Path(name)
     if not path.exists():
         raise LabelError(f"{path} does not exist; check the path.")
+    if "|subset=" in layer:
+        raise LabelError(f"{source} has a filter, which is not read; export the filtered features as a layer.")
     try:
         if path.suffix.lower() in (".parquet", ".geoparquet"):
             return geopandas.read_parquet(path)
@@ -124,23 +127,20 @@ def read(
     polygonal = shapely.area(shapely.convex_hull(shapes)) * (shapely.get_dimensions(shapes) == 2) > 0
     skipped.add("features that are not polygons", *places[~polygonal])
     skipped.add("features without a class", *places[polygonal & (names == "")])
-    usable = np.flatnonzero(polygonal & (names != ""))
+    owners = _owners(layer, rasters)
+    repeated = pd.DataFrame({"shape": shapely.to_wkb(shapes), "class": names, "scene": owners}).duplicated().to_numpy()
+    skipped.add("exact copies of other features", *places[polygonal & (names != "") & repeated])
+    usable = np.flatnonzero(polygonal & (names != "") & ~repeated)
     if not len(usable):
         raise LabelError(f"{labels} has no polygon with a class; draw the objects as polygons, or set --class-field.")
 
-    scenes, on_a_raster, in_the_area = [], np.zeros(len(layer), bool), np.zeros(len(layer), bool)
+    scenes, (under_a_raster, on_a_raster, in_the_area) = [], np.zeros((3, len(layer)), bool)
     stems = Counter(name.rpartition(".")[0] for name in rasters)
-    stated = column(layer, "scene")
-    owners = np.array(
-        [""] * len(layer) if stated is None else [scene_stem(text).casefold() for text in _text(stated)], object
-    )
-    if not set(owners) & {scene_stem(name).casefold() for name in rasters}:  # the field is about something else
-        owners[:] = ""
     for name, source in rasters.items():
         stem = name.rpartition(".")[0]
         with Scene(source) as scene:
-            pixels = to_raster_pixels(shapes[usable], layer.crs, scene.ground)
-            here = shapely.intersects(shapely.box(0, 0, scene.width, scene.height), shapely.convex_hull(pixels))
+            pixels, here = _over(scene, shapes[usable], layer.crs)
+            under_a_raster[usable[here]] = True
             here &= (owners[usable] == "") | (owners[usable] == scene_stem(name).casefold())
             if scene.ground.method == "pixels" and len(rasters) > 1 and (owners[usable] == "").any():
                 raise LabelError(
@@ -171,10 +171,34 @@ def read(
         raise missed_raster(labels, layer, scene)
     if area and not scenes:
         raise missed_raster(area.source, area.layer, scene)
-    skipped.add("features outside the rasters", *places[usable[~on_a_raster[usable]]])
+    skipped.add("features outside the rasters", *places[usable[~under_a_raster[usable]]])
+    skipped.add("features whose `scene` field names another raster", *places[under_a_raster & ~on_a_raster])
     if area:
         skipped.add("features outside --aoi", *places[on_a_raster & ~in_the_area])
     return scenes
+
+
+def _over(scene: Scene, shapes: np.ndarray, crs: CRS | None) -> tuple[np.ndarray, np.ndarray]:
+    """The shapes in a scene's pixels, and which of them touch it."""
+    pixels = to_raster_pixels(shapes, crs, scene.ground)
+    return pixels, shapely.intersects(shapely.box(0, 0, scene.width, scene.height), shapely.convex_hull(pixels))
+
+
+def _owners(layer: geopandas.GeoDataFrame, rasters: dict[str, str]) -> np.ndarray:
+    """The raster that each feature's `scene` names, or "" where its place decides."""
+    stated = column(layer, "scene")
+    owners = np.array(
+        [""] * len(layer) if stated is None else [scene_stem(text).casefold() for text in _text(stated)], object
+    )
+    named = {key: source for name, source in rasters.items() if (key := scene_stem(name).casefold()) in owners}
+    if not named:  # the field is about something else
+        owners[:] = ""
+    for key, source in named.items():
+        with Scene(source) as scene:
+            own = np.flatnonzero(owners == key)
+            if scene.ground.method != "pixels":  # a box that is copied onto the next sheet keeps its fields
+                owners[own[~_over(scene, layer.geometry.to_numpy()[own], layer.crs)[1]]] = ""
+    return owners
 
 
 def column(layer: geopandas.GeoDataFrame, *names: str) -> pd.Series | None:
@@ -197,18 +221,27 @@ def _class_names(layer: geopandas.GeoDataFrame, class_field: str | None, source:
     chosen = next(
         (filled[name] for name in ([class_field.lower()] if class_field else _CLASS_FIELDS) if name in filled), None
     )
-    if (
-        chosen is None
-        and not class_field
-        and not any(pd.api.types.is_string_dtype(layer[filled[key]].dropna()) for key in filled.keys() - {"id"})
-    ):
-        return np.full(len(layer), Path(str(source).rpartition(LAYER_MARK)[2]).stem, object)  # one kind of object
+    doubtful = any(_may_hold_classes(layer[filled[key]]) for key in filled.keys() - {"id", "difficult"})
+    if chosen is None and (class_field.lower() == _ONE_CLASS if class_field else not doubtful):
+        name = Path(str(source).rpartition(LAYER_MARK)[2]).stem
+        log.info("%s: all features are of one class, %r.", source, name)
+        return np.full(len(layer), name, object)
     # A field that differs for nearly every feature names the objects, not their kinds.
     if chosen is None or (not class_field and layer[chosen].nunique() > max(10, 0.8 * len(layer))):
         fields = ", ".join(map(str, filled.values())) or "no field"
-        raise LabelError(f"{source} has values in {fields}; name the field that holds the class with --class-field.")
+        raise LabelError(
+            f"{source} has values in {fields}; name the field that holds the class with --class-field, or give "
+            f"--class-field {_ONE_CLASS} if all are of one class."
+        )
     log.info("%s: classes are from the field %r.", source, chosen)
     return np.asarray(_text(layer[chosen]).to_numpy(object))
+
+
+def _may_hold_classes(values: pd.Series) -> bool:
+    """Text, or a few whole numbers that repeat."""
+    values = values.dropna()
+    codes = pd.api.types.is_integer_dtype(values.convert_dtypes()) and 1 < values.nunique() <= len(values) / 3
+    return bool(codes or pd.api.types.is_string_dtype(values))
 
 
 def _join_touching(pixels: np.ndarray) -> np.ndarray:

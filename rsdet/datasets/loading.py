@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from rsdet.errors import LabelError, SettingsError
 from rsdet.files import PathLike
 from rsdet.imagery.sources import RASTER_ENDINGS, find_rasters
 
+LABELLED_THROUGHOUT = "Without --aoi, a raster is taken to be labelled throughout: an unlabelled object is background."
 _PARTS = re.compile(r"images|labeltxt.*|annfiles|labels|labelxml|annotations", re.IGNORECASE)
 
 
@@ -134,12 +136,14 @@ def _dataset(
     skipped: Skipped,
     declared: list[str] | None = None,
 ) -> Dataset:
-    """Gives each class one spelling. Without a declared list, the classes are those that occur."""
+    """Gives each class its commonest spelling. Without a declared list, the classes are those that occur."""
     benchmark = ClassList(LAYOUTS[layout].classes)
     spellings = ClassList(declared or ())
-    for name in sorted({name for scene in scenes for name in scene.classes}, key=str.casefold):
+    for name, _ in Counter(name for scene in scenes for name in scene.classes).most_common():
         spellings.add(benchmark.names[benchmark.find(name)] if name in benchmark else name)
     names = np.array(spellings.names, object)
     scenes = [replace(scene, classes=names[[spellings.add(name) for name in scene.classes]]) for scene in scenes]
-    order = sorted(spellings.names, key=lambda name: benchmark.find(name) % (len(benchmark.names) + 1))
+    order = sorted(
+        spellings.names, key=lambda name: (benchmark.find(name) % (len(benchmark.names) + 1), name.casefold())
+    )
     return Dataset(path, layout, split, scenes, ClassList(declared or order).names, skipped=skipped)

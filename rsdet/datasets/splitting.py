@@ -1,5 +1,6 @@
 """`rsdet.split`: cuts scenes and their labels into tiles, laid out as mmrotate expects."""
 
+import logging
 import os
 from collections import Counter, deque
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from tqdm import tqdm
 from rsdet.datasets import dota
 from rsdet.datasets.division import cut_in_two, validation_scenes
 from rsdet.datasets.labelled import Dataset, LabelledScene, objects_on_image
-from rsdet.datasets.loading import LabelSource, splits_of, unwrapped
+from rsdet.datasets.loading import LABELLED_THROUGHOUT, LabelSource, splits_of, unwrapped
 from rsdet.datasets.windows import ObjectIndex, SplitWindow, Windowing
 from rsdet.errors import LabelError, OutputError, SettingsError
 from rsdet.files import PathLike, as_list, file_name_part, staged_folder, writing
@@ -22,6 +23,8 @@ from rsdet.imagery.cutting import Cutter, is_plain_picture, write_png
 from rsdet.imagery.sources import limit_block_cache, open_raster
 from rsdet.imagery.tiles import Tile
 from rsdet.threads import usable_cores
+
+log = logging.getLogger(__name__)
 
 PRESETS = {"single": Windowing(1024, 200), "multi": Windowing(1024, 500, (0.5, 1, 1.5))}
 COUNTS = (
@@ -67,8 +70,12 @@ def split(
                 f"{out} is not empty, and old tiles would mix with new; choose another folder, or empty it."
             )
     datasets = _load(as_list(data), LabelSource(dataset, labels, class_field, aoi))
+    if labels and not aoi:
+        log.info(LABELLED_THROUGHOUT)
     if val and len(datasets) > 1:
-        raise SettingsError(f"{data} is divided already; name its training folder alone, or leave --val out.")
+        raise SettingsError(
+            f"{as_list(data)[0]} is divided already; name its training folder alone, or leave --val out."
+        )
     workers = workers or min(usable_cores(), 16)
 
     totals: Counter[str] = Counter()

@@ -35,6 +35,7 @@ from rsdet.geometry.boxes import corners, from_corners
 from rsdet.geometry.detections import Detections
 from rsdet.imagery.scene import Scene
 from rsdet.imagery.tiles import MAX_TILE, check_scales
+from rsdet.imagery.view import MAX_ENLARGEMENT
 from rsdet.pictures import channels_for
 
 log = logging.getLogger(__name__)
@@ -148,6 +149,9 @@ class Engine:
                 log.info(
                     "Model: %s, on %s in %s. Terms: %s.", member.name, where, self._precision(member), member.info.terms
                 )
+        ranges, gsd_m = [member.gsd_range_m for member in self.members if member.gsd_range_m], self.settings.gsd_m
+        if gsd_m and ranges and gsd_m > max(map(max, ranges)) * MAX_ENLARGEMENT:
+            log.warning("--gsd %g is in metres, and the model is made for %g to %g m.", gsd_m, *ranges[0])
         if len(self.members) > 1 and not all(self.calibrations):
             log.warning(UNCALIBRATED_WARNING)
 

@@ -1,5 +1,6 @@
 """Several opinions of one scene as one: a model's scales and flips, or an ensemble's members."""
 
+import logging
 import re
 from collections.abc import Sequence
 
@@ -15,6 +16,8 @@ from rsdet.geometry.coders import RotatedCoder
 from rsdet.geometry.detections import NMS_IOU, Detections
 from rsdet.geometry.nms import rotated_nms
 from rsdet.geometry.overlap import sparse_iou
+
+log = logging.getLogger(__name__)
 
 MERGES = ("auto", "nms", "vote")
 UNCALIBRATED_WARNING = "Pooling WITHOUT calibration: an overconfident member will outrank a better one."
@@ -88,8 +91,13 @@ def as_member(
 
 def _matched(names: Sequence[str], given: list[Calibration]) -> list[Calibration]:
     """In the members' order, if each calibration names a member of its own; otherwise as given."""
-    by_name = {re.split(r" in (?:auto|fp32|bf16|fp16|int8); ", each.detector)[0]: each for each in given}
-    return [by_name[name] for name in names] if len(by_name) == len(given) and set(by_name) == set(names) else given
+    made_for = [re.split(r" in (?:auto|fp32|bf16|fp16|int8); ", each.detector)[0] for each in given]
+    if len(set(made_for)) == len(given) and set(made_for) == set(names):
+        return [given[made_for.index(name)] for name in names]
+    for name, other in zip(names, made_for, strict=False):
+        if name != other:
+            log.warning("%s takes a calibration that was made for %s; they must be one detector.", name, other)
+    return given
 
 
 def _same_class_pairs(a: Detections, b: Detections, least_iou: float) -> tuple[Tensor, Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import tempfile
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -25,6 +26,7 @@ from rsdet.files import PathLike, as_list, check_writable, file_name_part
 from rsdet.geometry.boxes import corners
 from rsdet.geometry.detections import Detections
 from rsdet.geometry.nms import rotated_nms
+from rsdet.imagery.mosaic import Mosaic, join_sheets
 from rsdet.imagery.scene import Scene
 from rsdet.imagery.sources import find_rasters
 from rsdet.imagery.tiles import Tile
@@ -54,7 +56,8 @@ def detect(
     """Finds objects in rasters, folders of rasters or URLs, and writes them to `out` if it is given.
 
     The result has one polygon for each object, in the first scene's CRS, with `class`, `score`,
-    `length_m`, `width_m`, `azimuth` and `scene`. With `out`, an interrupted call resumes.
+    `length_m`, `width_m`, `azimuth` and `scene`. Sheets that adjoin are read as one raster.
+    With `out`, an interrupted call resumes.
     `min_score` defaults to the model's own threshold, or else 0.3.
     """
     sources = find_rasters(as_list(scenes))
@@ -64,37 +67,41 @@ def detect(
     engine.listen_below_min_score()
     wanted = _wanted_labels(classes, engine.classes.names)
     area = Area(aoi) if aoi else None
-    plans = _plan(sources, crs, engine, area)
-    pictures = _picture_paths(preview, list(plans))
-    if out is not None:
-        check_layer_path(Path(out))
-    for path in (*([] if out is None else [Path(out)]), *pictures.values()):
-        check_writable(path, [*sources.values(), aoi])
-    engine.announce()
-    if min_score is None:
-        log.info("Keeping scores from %g; --min-score changes that.", engine.min_score)
 
-    def open_scenes(bar: tqdm) -> Generator[Job[tuple[str, Preview | None]], None, None]:
-        for name in plans:
-            with Scene(sources[name], bands=engine.bands, crs=crs) as scene:
+    def open_scenes(bar: tqdm) -> Generator[Job[tuple[Mosaic, Preview | None]], None, None]:
+        for mosaic in mosaics:
+            with mosaic.open(engine.bands, crs) as scene:
                 sweeps = engine.sweeps(scene, area.on(scene) if area else None)
                 picture = Preview(sweeps[0].tiles) if pictures else None
                 log.info("%s", sweeps[0].view)
-                yield Job((name, picture), sweeps, functools.partial(_on_tile, bar, sweeps[0], picture))
+                yield Job((mosaic, picture), sweeps, functools.partial(_on_tile, bar, sweeps[0], picture))
 
     with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        mosaics, tiles = _plan(join_sheets(sources, engine.bands, crs, scratch), crs, engine, area)
+        pictures = _picture_paths(preview, [mosaic.names[0] for mosaic in mosaics])
+        if out is not None:
+            check_layer_path(Path(out))
+        for path in (*([] if out is None else [Path(out)]), *pictures.values()):
+            check_writable(path, [*sources.values(), aoi])
+        engine.announce()
+        if min_score is None:
+            log.info("Keeping scores from %g; --min-score changes that.", engine.min_score)
+
         journal = None if out is None else stack.enter_context(Journal(Path(out), engine.fingerprint))
-        bar = stack.enter_context(tqdm(total=sum(plans.values()), unit="tile", disable=None if progress else True))
+        bar = stack.enter_context(tqdm(total=tiles, unit="tile", disable=None if progress else True))
         jobs = stack.enter_context(closing(open_scenes(bar)))
         layers = []
-        for job, found in stack.enter_context(closing(engine.find(jobs, sum(plans.values()), journal))):
-            (name, picture), view = job.tag, job.sweeps[0].view
+        for job, found in stack.enter_context(closing(engine.find(jobs, tiles, journal))):
+            (mosaic, picture), view = job.tag, job.sweeps[0].view
             found, ground = _for_the_map(found, wanted, engine.min_score), view.scene.ground
             quads, names = corners(found.boxes).numpy(), np.array(engine.classes.names, object)
             fields = {"class": names[found.labels.numpy()], "score": found.scores.numpy().round(6)}
-            layers.append(features(ground.to_map(view.to_raster(quads)), fields, name, ground))
+            in_raster = view.to_raster(quads)
+            layers.append(features(ground.to_map(in_raster), fields, mosaic.sheet_at(in_raster.mean(1)), ground))
             if picture:
-                picture.save(pictures[name], quads, found.labels.numpy(), engine.classes.names)
+                picture.save(pictures[mosaic.names[0]], quads, found.labels.numpy(), engine.classes.names)
+                log.info("Drew %s.", pictures[mosaic.names[0]])
         if journal and journal.reused:
             log.info("Reused %s tiles from an interrupted run.", f"{journal.reused:,}")
         layer = combine(layers)
@@ -111,28 +118,31 @@ def _on_tile(
         picture.paste(tile, pixels)
 
 
-def _plan(sources: dict[str, str], crs: str | None, engine: Engine, area: Area | None) -> dict[str, int]:
-    """Each scene's number of tiles. Opening them all first finds a bad one before the work, not after."""
-    plans, placed, unplaced = {}, list[Scene](), list[Scene]()
-    for name, source in sources.items():
-        with Scene(source, bands=engine.bands, crs=crs) as scene:
+def _plan(mosaics: list[Mosaic], crs: str | None, engine: Engine, area: Area | None) -> tuple[list[Mosaic], int]:
+    """Those to read, and their number of tiles. Opening them all first finds a bad one before the work, not after."""
+    wanted, outside, tiles, placed, unplaced = [], list[str](), 0, list[Scene](), list[Scene]()
+    for mosaic in mosaics:
+        with mosaic.open(engine.bands, crs) as scene:
             inside = area.on(scene) if area else None
             if inside is None or inside.area:
-                plans[name] = sum(len(sweep.tiles) for sweep in engine.sweeps(scene, inside))
+                wanted.append(mosaic)
+                tiles += sum(len(sweep.tiles) for sweep in engine.sweeps(scene, inside))
                 (placed if scene.ground.crs else unplaced).append(scene)
-    if area and not plans:
+            else:
+                outside += mosaic.names
+    if area and not wanted:
         raise missed_raster(area.source, area.layer, scene)
     if placed and unplaced:
         raise RasterError(
             f"{placed[0].name} is on the map and {unplaced[0].name} is not, so they share no layer; run them apart."
         )
-    if len(plans) < len(sources):
-        log.info("Outside --aoi, and not read: %s.", ", ".join(name for name in sources if name not in plans))
+    if outside:
+        log.info("Outside --aoi, and not read: %s.", ", ".join(outside))
     if any(scene.ground.method == "pixels" for scene in unplaced):
         log.warning("Without georeferencing, coordinates and sizes are pixels, with y negated as QGIS shows an image.")
     if any(scene.ground.method != "pixels" for scene in unplaced):
         log.warning("Without a CRS, coordinates are the raster's own and sizes are pixels; --crs states one.")
-    return plans
+    return wanted, tiles
 
 
 def _wanted_labels(classes: Sequence[str] | None, known: Sequence[str]) -> torch.Tensor:

@@ -136,7 +136,8 @@ def _scenes(members: Sequence[SavedResults], on_map: bool) -> tuple[list[str], n
     for member, own in zip(filled, keys, strict=True):
         if len(filled) > 1 and not any(set(own) & set(other) for other in keys if other is not own):
             raise LabelError(
-                f"{member.source} shares no scene's name with the other results; give it a matching `scene` field."
+                f"{member.source} has scenes such as {member.names[0]}, and shares none with the other results; "
+                "run the members on the same images, or give a layer a matching `scene` field."
             )
     index: dict[str, tuple[int, str]] = {}
     numbers = [

@@ -12,7 +12,7 @@ from rsdet.checkpoints.catalogue import catalogue
 from rsdet.classes import ClassList
 from rsdet.datasets.labelled import Dataset, LabelledScene
 from rsdet.datasets.layouts import LAYOUTS
-from rsdet.datasets.loading import LabelSource, default_location
+from rsdet.datasets.loading import LABELLED_THROUGHOUT, LabelSource, default_location
 from rsdet.detection.options import InferenceOptions
 from rsdet.errors import LabelError, SettingsError
 from rsdet.evaluation.matching import Truth
@@ -42,6 +42,14 @@ class Candidate:
     known_classes: Sequence[str] | None = None  # saved results do not say
     trained_on: list[str] = field(default_factory=list)
 
+    def of_classes(self, wanted: Sequence[str] | None) -> Results:
+        if not wanted:
+            return self.found
+        kept = [name in ClassList(wanted) for name in self.found.classes]
+        if not any(kept):
+            raise SettingsError(f"The detections have no {wanted[0]!r}; choose from {', '.join(self.found.classes)}.")
+        return self.found.keep(np.array(kept)[self.found.label])
+
     def against(self, source: Dataset, classes: Sequence[str] | None, include_trained: bool) -> Comparison:
         """Without training scenes, unlabelled classes, or detections where nobody labelled."""
         scenes = self.scenes if include_trained else _without(self.scenes, set(self.trained_on))
@@ -63,10 +71,6 @@ def load_labels(
     paths = as_list(data) if data else [default_location(source.dataset)]
     if len(paths) > 1 and not source.labels:
         raise SettingsError("Scoring follows one protocol; give one dataset at a time.")
-    if source.labels and not source.aoi:
-        log.info(
-            "Without --aoi, each raster is taken to be labelled throughout: an unlabelled object is a false alarm."
-        )
     return source.load(
         paths, [split] if split else ["test", "val"] if prefer_test else ["val", "test"], exact=bool(split)
     )[0]
@@ -93,6 +97,7 @@ def obtain_results(
         )
     else:
         # Here and not above, because scoring saved results takes less time than importing torch.
+        from rsdet.datasets.holding_out import near_its_labels
         from rsdet.datasets.identity import TrainingScenes
         from rsdet.detection.engine import Engine
         from rsdet.evaluation.predictions import predict_scenes
@@ -110,6 +115,10 @@ def obtain_results(
         unseen = {scene.name: training.unseen_part(scene, source.split) for scene in scenes}
         trained_on = {scene.name for scene in scenes if unseen[scene.name] is not scene}
         if not run_all:
+            for scene in scenes:
+                if _lacks_aoi(source, scene) and scene.name in trained_on:  # scored as its training validated it
+                    unseen[scene.name] = training.unseen_part(near_its_labels(scene), source.split)
+                    log.info("Without --aoi, only the ground near the labels counts in %s.", scene.name)
             parts = [part for scene in scenes if (part := unseen[scene.name]) and scene.name in trained_on]
             if parts:
                 log.info("Only the ground that was not trained on counts in %s.", ", ".join(p.name for p in parts))
@@ -117,16 +126,22 @@ def obtain_results(
             scenes = _without([unseen[scene.name] or scene for scene in scenes], trained_on)
         found = predict_scenes(scenes, engine, progress)
         candidate = Candidate(scenes, found, str(engine), engine.classes.names, sorted(trained_on))
+    if any(_lacks_aoi(source, scene) for scene in candidate.scenes):
+        log.info(LABELLED_THROUGHOUT)
     source.skipped.report()
     return candidate
+
+
+def _lacks_aoi(source: Dataset, scene: LabelledScene) -> bool:
+    return source.layout == "layer" and scene.area is None
 
 
 def _without(scenes: list[LabelledScene], trained_on: set[str]) -> list[LabelledScene]:
     fresh = [scene for scene in scenes if scene.name not in trained_on]
     if not fresh:
         raise LabelError(
-            f"The model was trained on all {len(scenes):,} scenes here, such as {scenes[0].name}; score it on "
-            "others, or add --include-trained."
+            f"The model, or one that it started from, was trained on all {len(scenes):,} scenes here, such as "
+            f"{scenes[0].name}; score it on others, or add --include-trained."
         )
     return fresh
 

@@ -29,7 +29,7 @@ def read_results(source: PathLike, scenes: Sequence[LabelledScene], skipped: Ski
     if names and (index < 0).all():
         raise LabelError(
             f"{source} names scenes such as {names[0]}, and the labels such as {scenes[0].name}, with none in "
-            "common; check --split and the paths."
+            "common; check the paths, --split, and a layer's `scene` field."
         )
     counts = np.bincount(found.scene, minlength=len(names))
     skipped.add(
@@ -42,6 +42,19 @@ def read_results(source: PathLike, scenes: Sequence[LabelledScene], skipped: Ski
     view = found.scene[index[found.scene] >= 0]
     found = replace(found, scene=index[found.scene]).keep(index[found.scene] >= 0)
     return found.keep(_merge(found, view)) if any(tiles) else found
+
+
+def whole_scenes(found: Results, scenes: Sequence[LabelledScene]) -> tuple[Results, Sequence[LabelledScene]]:
+    """Results on tiles, moved into the scenes that those were cut from, and merged."""
+    tiles = [tile_place(scene.name) for scene in scenes]
+    if not any(tiles):
+        return found, scenes
+    places = [tile or TilePlace(scene.name, 1, (0, 0)) for tile, scene in zip(tiles, scenes, strict=True)]
+    names, scales, origins = map(np.array, zip(*places, strict=True))
+    names, index = np.unique(names, return_inverse=True)
+    quads = (found.quads + origins[found.scene, None]) / scales[found.scene, None, None]
+    moved = replace(found, scene=index[found.scene], quads=quads)
+    return moved.keep(_merge(moved, found.scene)), [LabelledScene.of(name, None, []) for name in names.tolist()]
 
 
 def _match_names(
@@ -92,6 +105,8 @@ def _to_pixels(
 
 
 def _merge(found: Results, view: NDArray[np.intp]) -> NDArray[np.intp]:
+    if not len(view):
+        return view
     import torch  # slow to import, and needed only here
 
     from rsdet.detection.seams import drop_repeats

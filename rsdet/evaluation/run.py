@@ -11,6 +11,7 @@ from rsdet.datasets.loading import LabelSource
 from rsdet.detection.options import InferenceOptions
 from rsdet.errors import LabelError, SettingsError
 from rsdet.evaluation.candidates import load_labels, obtain_results
+from rsdet.evaluation.placing import whole_scenes
 from rsdet.evaluation.scores import METRICS, Scores
 from rsdet.files import PathLike, as_list, check_writable, staged
 
@@ -59,14 +60,16 @@ def eval(
     layout = LAYOUTS[source.layout]
     run_all = include_trained or bool(submission)
     candidate = obtain_results(source, detections, min_score, inference, run_all=run_all, progress=progress)
+    # Before anything is written, since it may refuse.
+    comparison = candidate.against(source, classes, include_trained) if source.has_labels else None
     if submission:
         from rsdet.evaluation.submission import write_submission
 
-        write_submission(Path(submission), candidate.found, candidate.scenes, layout)
-    if not source.has_labels:
+        write_submission(Path(submission), *whole_scenes(candidate.of_classes(classes), candidate.scenes), layout)
+    if comparison is None:
         return {}
 
-    scenes, found, truth, not_scored = candidate.against(source, classes, include_trained)
+    scenes, found, truth, not_scored = comparison
     scores = Scores(found, truth, metric=metric, strictly_above=layout.devkit_rules)
     summary = scores.summary() | {
         "protocol": {

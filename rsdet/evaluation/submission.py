@@ -1,6 +1,7 @@
 """The archives that the DOTA and FAIR1M test servers take."""
 
 import datetime
+import logging
 import re
 import zipfile
 from collections.abc import Sequence
@@ -18,11 +19,14 @@ from rsdet.evaluation.results import Results
 from rsdet.files import file_name_part, staged
 from rsdet.imagery.sources import open_raster
 
+log = logging.getLogger(__name__)
+
 
 def write_submission(path: Path, found: Results, scenes: Sequence[LabelledScene], layout: Layout) -> None:
     """Classes are spelt as the benchmark spells them, and each has its file even if nothing was found."""
     classes = ClassList(layout.classes)
     label = np.array([classes.add(name) for name in found.classes], int)[found.label]
+    log.info("%s is to hold %s boxes in %s scenes.", path, f"{len(label):,}", f"{len(scenes):,}")
     with staged(path) as draft, zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as archive:
         if layout.name == "fair1m":
             for index, scene in enumerate(scenes):

@@ -27,9 +27,11 @@ _SMALLEST_GAP = np.ones((31, 31), np.uint8)
 class Scene:
     """Use as a context manager, and from one thread at a time."""
 
-    def __init__(self, source: str, *, bands: Sequence[int] | None = None, crs: str | None = None) -> None:
+    def __init__(
+        self, source: str, *, bands: Sequence[int] | None = None, crs: str | None = None, name: str | None = None
+    ) -> None:
         self.source = source
-        self.name = display_name(source)
+        self.name = name or display_name(source)
         self.raster = open_raster(source)
         self.width: int = self.raster.width
         self.height: int = self.raster.height

@@ -14,6 +14,7 @@ from rasterio.errors import NotGeoreferencedWarning, RasterioError
 from rasterio.io import DatasetReader
 
 from rsdet.errors import RasterError
+from rsdet.files import PREVIEW_MARK
 
 # Plain pictures are ordinary input here. `catch_warnings` would not be safe among threads.
 warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
@@ -21,7 +22,6 @@ warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
 RASTER_ENDINGS = frozenset(
     {".tif", ".tiff", ".jp2", ".j2k", ".vrt", ".png", ".jpg", ".jpeg", ".bmp", ".webp", ".img", ".ntf", ".nitf"}
 )
-PREVIEW_MARK = "rsdet preview"  # in the header of our pictures, which are no scenes
 _GDAL_DEFAULTS = {
     # Without these, the missing part of a cut-off file is read as blank ground.
     "GDAL_ERROR_ON_LIBJPEG_WARNING": "TRUE",

@@ -10,8 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 from PIL.PngImagePlugin import PngInfo
 
 from rsdet.errors import OutputError
-from rsdet.files import staged
-from rsdet.imagery.sources import PREVIEW_MARK
+from rsdet.files import PREVIEW_MARK, staged
 from rsdet.imagery.tiles import Tile
 from rsdet.pictures import as_rgb
 

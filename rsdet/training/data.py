@@ -52,7 +52,9 @@ class TrainingData:
             scenes = [part for scene in dataset.scenes if (part := known.unseen_part(scene, dataset.split))]
             if len(scenes) < len(dataset.scenes):
                 seen = len(dataset.scenes) - len(scenes)
-                log.warning("Not validated on, as the model has seen them: %d scenes of %s.", seen, dataset.path)
+                log.warning(
+                    "Not validated on, as the starting model has seen them: %d scenes of %s.", seen, dataset.path
+                )
             unseen += [replace(dataset, scenes=scenes)] if scenes else []
         return unseen
 

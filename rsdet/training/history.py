@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
 
-from rsdet.files import staged
+from rsdet.files import PREVIEW_MARK, staged
 
 _NOT_LOSSES = ("step", "seconds", "learning_rate", "data_wait_share")
 
@@ -49,4 +49,4 @@ class History:
         if names:
             losses.legend(ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False)
         with staged(curves) as draft:
-            figure.savefig(draft)
+            figure.savefig(draft, metadata={"Software": PREVIEW_MARK})

@@ -130,6 +130,8 @@ def train(
         trainer.fit(crops, progress and team.leads)
     if team.leads and validation:
         validate(folder, validation, resolved.crop if resolved.fit else None, str(team.device), progress)
+    elif team.leads:
+        log.info("With nothing to validate on, the model is not calibrated; `rsdet calibrate` does that on other data.")
     return folder.model
 
 

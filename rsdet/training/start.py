@@ -11,7 +11,7 @@ from rsdet.checkpoints.store import model_path
 from rsdet.classes import ClassList
 from rsdet.errors import SettingsError, TrainingError
 from rsdet.files import PathLike
-from rsdet.models.architectures import SMALL, UNSHARED, build_detector
+from rsdet.models.architectures import ARCHITECTURES, SMALL, UNSHARED, build_detector
 from rsdet.models.detector import Detector
 from rsdet.models.inputs import set_channels
 from rsdet.models.mobilenet import MobileNet
@@ -36,6 +36,11 @@ class Start:
 
     def __init__(self, architecture: str | None, source: PathLike | None, *, as_published: bool = False) -> None:
         """`as_published` starts from the papers' ImageNet weights, and not from the bundled model."""
+        if architecture and architecture not in ARCHITECTURES:
+            raise SettingsError(
+                f"--model cannot be {architecture!r}; choose from {', '.join(ARCHITECTURES)}, or give a model that "
+                "is trained already as --from."
+            )
         if as_published and source is None:
             architecture = architecture or DEFAULT_ARCHITECTURE
             source = _AUTHORS_BACKBONES.get(architecture.removesuffix(UNSHARED))
