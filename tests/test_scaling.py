@@ -39,7 +39,7 @@ def cores():
 
 def assert_same_objects(found, expected):
     assert len(found) == len(expected) > 100
-    pairs = found.sjoin_nearest(expected.set_geometry(expected.centroid))
+    pairs = found.set_geometry(found.centroid).sjoin_nearest(expected.set_geometry(expected.centroid))
     pairs = pairs[(pairs.score_left - pairs.score_right).abs() < 1e-3]
     assert pairs.index.nunique() == len(found) and (pairs.length_m_left - pairs.length_m_right).abs().max() < 0.02
 

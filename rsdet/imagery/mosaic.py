@@ -34,7 +34,7 @@ class Mosaic:
     frames: NDArray[np.object_] | None = None  # the sheets' outlines, in the mosaic's pixels
 
     def open(self, bands: Sequence[int] | None, crs: str | None) -> Scene:
-        name = None if self.frames is None else f"{self.names[0]} and {len(self.names) - 1:,} adjoining"
+        name = None if self.frames is None else f"{len(self.names):,} sheets from {self.names[0]}"
         return Scene(self.source, bands=bands, crs=crs, name=name)
 
     def sheet_at(self, pixels: Points) -> NDArray[np.object_]:

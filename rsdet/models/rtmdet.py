@@ -152,7 +152,7 @@ def _attempt(outputs: Sequence[DenseOutput], min_score: float, image: int, budge
     for (logits, distances, angles), stride in zip(outputs, _STRIDES, strict=True):
         scores = logits[image].sigmoid()
         places = (scores > min_score).nonzero()
-        best = places[highest(scores[*places.T], budget + 1)]
+        best = places[highest(logits[image][*places.T], budget + 1)]  # scores near 1 tie
         top = scores[*best.T]
         left_out.append(top[budget:])
         label, row, column = best[:budget].T
