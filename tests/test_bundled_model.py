@@ -40,7 +40,7 @@ def test_it_finds_the_rendered_objects(model):
 
 def test_accuracy_on_held_out_dota_scenes(shared):
     summary = rsdet.eval(shared / "data/aerial/dota", classes=SCORED)
-    assert summary["map"] >= 0.55 and summary["protocol"]["scenes"] == 16 and len(summary["classes"]) == 7
+    assert summary["map"] >= 0.72 and summary["protocol"]["scenes"] == 16 and len(summary["classes"]) == 7
 
 
 def save_again(source, kind, path):
@@ -92,7 +92,8 @@ def test_a_scene_saved_another_way_gives_the_same_confident_boxes(marina, model,
 
 
 def test_seven_mask_encodings_give_the_same_cars(shared, model):
-    found = rsdet.detect(shared / "data/rasters/usgs-hro", model=model, classes=["small-vehicle"])
+    # The faintest of the four cars scores about a third.
+    found = rsdet.detect(shared / "data/rasters/usgs-hro", model=model, classes=["small-vehicle"], min_score=0.25)
     with rasterio.open(next((shared / "data/rasters/usgs-hro").glob("*.tif"))) as raster:
         bays = shapely.box(*raster.transform * (125, 130), *raster.transform * (212, 80))
     # The files mask different pixels, so their weak false alarms elsewhere differ.

@@ -14,6 +14,9 @@ import rsdet
 from rsdet.checkpoints.info import SceneRecord
 from rsdet.datasets import identity
 from rsdet.datasets.labelled import LabelledScene
+from rsdet.evaluation.matching import Truth
+from rsdet.evaluation.results import Results
+from rsdet.evaluation.scores import Scores
 
 
 def write_task1(folder, rows):
@@ -280,3 +283,12 @@ def test_a_submission_keeps_to_classes_and_survives_a_refusal(cli, case, tmp_pat
     assert [name for name in archive.namelist() if archive.read(name)] == ["Task1_ship.txt"]
     assert_one_sentence(cli(*command, "ship,whale"), "whale")
     assert (tmp_path / "s.zip").read_bytes() == written
+
+
+def test_the_default_threshold_lies_between_false_alarms_and_the_commoner_objects():
+    """Forty cars score 0.62, and false ones 0.38. One court scores 0.99, and a false one 0.8."""
+    quads = np.array([quad(50 * at, 50, 20, 10, 0) for at in range(82)])
+    label, score = np.repeat([0, 1, 0, 1], [40, 1, 40, 1]), np.repeat([0.62, 0.99, 0.38, 0.8], [40, 1, 40, 1])
+    truth = Truth(np.zeros(41, int), label[:41], quads[:41], np.zeros(41, bool))
+    found = Results(["car", "court"], np.zeros(82, int), label, score, quads)
+    assert Scores(found, truth, metric="voc07", strictly_above=True).shared_threshold() == 0.5

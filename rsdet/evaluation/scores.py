@@ -91,13 +91,14 @@ class Scores:
         }
 
     def shared_threshold(self) -> float:
-        """One score threshold for all classes: the middle of those with nearly the best mean F1."""
-        f1 = np.zeros(len(_THRESHOLDS))
-        for label in np.flatnonzero(self.objects):
-            own = self._of_class[label]
-            outcome = np.where(self.found.score[own] >= _THRESHOLDS[:, None], self.outcome[own], IGNORED)
-            f1 += 2 * (outcome == HIT).sum(1) / ((outcome != IGNORED).sum(1) + self.objects[label])
-        return round(float(np.median(_THRESHOLDS[f1 >= 0.98 * f1.max()])), 2)
+        """One score threshold for all classes: the middle of those with nearly the best F1 over all objects.
+
+        A mean over classes would let a few large, sure objects set it too high for a thousand cars.
+        """
+        counted = self.objects[self.found.label] > 0
+        outcome = np.where(self.found.score[counted] >= _THRESHOLDS[:, None], self.outcome[counted], IGNORED)
+        f1 = 2 * (outcome == HIT).sum(1) / ((outcome != IGNORED).sum(1) + self.objects.sum())
+        return round(float(np.median(_THRESHOLDS[f1 >= 0.95 * f1.max()])), 2)
 
     def confident(self) -> NDArray[np.bool_]:
         """The detections at or above their class's best score threshold."""

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 def validate(folder: RunFolder, datasets: Sequence[Dataset], fit_px: int | None, device: str, progress: bool) -> None:
     """Writes the scores, and saves the model again with its calibration and threshold."""
-    model = open_model(folder.model)
+    model = replace(open_model(folder.model), name=folder.path.name)  # the file is to hold no path of this machine
     engine = Engine(LOWEST_SCORE, fit_px, model=Predictor(model, device, fit_px=fit_px))
     comparisons = []
     for dataset in datasets:
