@@ -213,9 +213,10 @@ def test_dropout_keeps_its_rate_and_the_mean():
 @torch.no_grad()
 def test_int8_layers_are_close_on_any_range(dtype, low, high):
     torch.manual_seed(0)
-    conv, linear = nn.Conv2d(32, 24, 3, 2, 1), nn.Linear(300, 24)
+    conv, pointwise, linear = nn.Conv2d(32, 24, 3, 2, 1), nn.Conv2d(200, 24, 1), nn.Linear(300, 24)
     for exact, rough, shape in (
-        (conv, Int8Conv(conv.weight, conv.bias, conv), (2, 32, 9, 9)),
+        (conv, Int8Conv(conv), (2, 32, 9, 9)),
+        (pointwise, Int8Linear(pointwise.weight, pointwise.bias), (2, 200, 5, 9)),
         (linear, Int8Linear(linear.weight, linear.bias), (7, 300)),
     ):
         x = torch.empty(shape).uniform_(low, high).to(dtype)

@@ -19,43 +19,57 @@ def has_vnni() -> bool:
     return bool(torch.cpu.get_capabilities().get("avx512_vnni"))
 
 
-class Int8Conv(nn.Module):
-    def __init__(self, weight: Tensor, bias: Tensor | None, conv: nn.Conv2d | None = None) -> None:
-        """`conv` gives the stride, padding and dilation, if the kernel is not 1x1."""
+class _Int8Layer(nn.Module):
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self.layout = [*map(list, (conv.stride, conv.padding, conv.dilation) if conv else ((1, 1), (0, 0), (1, 1))), 1]
         self.out_channels = len(weight)
         # Plain attributes, which `Module.to` leaves in fp32. Without VNNI, pairs of 8-bit products overflow.
-        self.scales = weight.abs().amax((1, 2, 3)).clamp(min=1e-12) / (127 if has_vnni() else 63)
-        self.zeros, self.offsets = (
-            torch.zeros(len(weight), dtype=torch.long),
-            None if bias is None else bias.detach().clone(),
-        )
-        levels = (weight / self.scales[:, None, None, None]).round().to(torch.int8).contiguous()
-        self.packed = torch.ops.onednn.qconv_prepack(levels, self.scales, 1.0, 0, *self.layout, None)
+        self.scales = weight.abs().flatten(1).amax(1).clamp(min=1e-12) / (127 if has_vnni() else 63)
+        self.zeros = torch.zeros(len(weight), dtype=torch.long)
+        self.offsets = None if bias is None else bias.detach().clone()
+        self.packed: Tensor
+
+    def _levels(self, weight: Tensor) -> Tensor:
+        return (weight.movedim(0, -1) / self.scales).movedim(-1, 0).round().to(torch.int8).contiguous()
+
+    def _operands(self, x: Tensor) -> tuple[Tensor | float | None, ...]:
+        """The input in 8 bits with its scale and zero, and the weights with theirs, as oneDNN takes them."""
+        low, high = map(float, x.movedim(1, -1).aminmax())
+        low, high = min(low, 0), max(high, 1e-12)
+        gain = float(x.new_tensor(_STEPS / (high - low)))
+        zero = round(-low * gain) + (low < 0)
+        # By way of 16 bits, both conversions are vectorised.
+        levels = torch.add(x.new_tensor(zero), x, alpha=gain).round_().to(torch.int16).to(torch.uint8)
+        return levels, 1 / gain, zero, self.packed, self.scales, self.zeros, self.offsets
+
+
+class Int8Conv(_Int8Layer):
+    def __init__(self, conv: nn.Conv2d) -> None:
+        super().__init__(conv.weight, conv.bias)
+        self.layout = [*map(list, (conv.stride, conv.padding, conv.dilation)), 1]
+        self.packed = torch.ops.onednn.qconv_prepack(self._levels(conv.weight), self.scales, 1.0, 0, *self.layout, None)
 
     def forward(self, x: Tensor) -> Tensor:
         if not len(x):
             return x.new_zeros(0, self.out_channels, *x.shape[2:])
-        low, high = map(float, x.permute(0, 2, 3, 1).aminmax())
-        low, high = min(low, 0), max(high, 1e-12)
-        gain = float(x.new_tensor(_STEPS / (high - low)))
-        zero = round(-low * gain) + (low < 0)
-        levels = torch.add(x.new_tensor(zero), x, alpha=gain).round_().to(torch.uint8)
-        weights = (self.packed, self.scales, self.zeros, self.offsets)
-        return torch.ops.onednn.qconv_pointwise(
-            levels, 1 / gain, zero, *weights, *self.layout, 1.0, 0, x.dtype, "none", [], ""
-        )
+        return torch.ops.onednn.qconv_pointwise(*self._operands(x), *self.layout, 1.0, 0, x.dtype, "none", [], "")
 
 
-class Int8Linear(Int8Conv):
+class Int8Linear(_Int8Layer):
+    """Also a 1x1 convolution, whose weights oneDNN's convolution would lay out anew on every call."""
+
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__(weight[..., None, None], bias)
+        super().__init__(weight, bias)
+        self.packed = torch.ops.onednn.qlinear_prepack(self._levels(weight.flatten(1)), None)
 
     def forward(self, x: Tensor) -> Tensor:
         if not len(x):
-            return x.new_zeros(0, self.out_channels)
-        return super().forward(x[None, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1)[0, 0]
+            return x.new_zeros(0, self.out_channels, *x.shape[2:])
+        cells = x.movedim(1, -1)
+        rows = torch.ops.onednn.qlinear_pointwise(
+            *self._operands(cells.flatten(0, -2)), 1.0, 0, x.dtype, "none", [], ""
+        )
+        return rows.view(*cells.shape[:-1], -1).movedim(-1, 1)
 
 
 def use_int8(detector: nn.Module, dtype: torch.dtype) -> None:
@@ -67,5 +81,9 @@ def use_int8(detector: nn.Module, dtype: torch.dtype) -> None:
             detector.set_submodule(name, Int8Linear(layer.weight, layer.bias))
         elif isinstance(layer, nn.Conv2d) and layer.groups == 1 and layer.weight[0].numel() >= _FEWEST_INPUTS:
             products = layer.weight[:, 0].numel() / (layer.stride[0] * layer.stride[1])
-            if products >= _FEWEST_PRODUCTS[dtype] and not name.endswith("offsets"):
-                detector.set_submodule(name, Int8Conv(layer.weight, layer.bias, layer))
+            if products < _FEWEST_PRODUCTS[dtype] or name.endswith("offsets"):
+                continue
+            if layer.kernel_size != (1, 1):
+                detector.set_submodule(name, Int8Conv(layer))
+            elif layer.stride == (1, 1):
+                detector.set_submodule(name, Int8Linear(layer.weight, layer.bias))
