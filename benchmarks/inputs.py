@@ -1,10 +1,23 @@
-"""Tiles and scenes made from the reference data."""
+"""Models, tiles and scenes made from the reference data."""
+
+import sys
 
 import cv2
 import rasterio
-from measure import SHARED
+import torch
+from measure import HERE, SHARED
+
+from rsdet.checkpoints.store import load_model
+
+sys.path.append(str(HERE.parent / "tests"))
+from reference import seeded_state
 
 DOTA = SHARED / "data/aerial/dota/train"
+
+
+def seeded_model(name, folder):
+    torch.save(seeded_state(SHARED / "reference" / name / "keys.json"), folder / "seeded.pth")
+    return load_model(folder / "seeded.pth")
 
 
 def tile_of(name, folder):

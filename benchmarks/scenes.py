@@ -3,7 +3,7 @@
 from functools import partial
 from time import perf_counter
 
-from inputs import write_scene
+from inputs import seeded_model, write_scene
 from measure import HERE, RSDET, command, peer_python
 
 import rsdet
@@ -36,16 +36,21 @@ def memory(folder):
 def cluster(folder):
     from distributed import Client, LocalCluster
 
-    scene, model = write_scene(folder / "scene.tif", 7000, 7000), Predictor(load_model())
-    small, times = write_scene(folder / "small.tif", 2000, 2000), {}
+    jobs = {
+        "strip-rcnn-n": (Predictor(load_model()), write_scene(folder / "large.tif", 10_000, 10_000)),
+        "strip-rcnn-s": (Predictor(seeded_model("strip-rcnn-s", folder)), write_scene(folder / "mid.tif", 5000, 5000)),
+    }
+    small, times, counts = write_scene(folder / "small.tif", 1800, 1800), {}, {}
     for workers in (1, 2):
         layout = {"n_workers": workers, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
         with LocalCluster(**layout) as running, Client(running, set_as_default=False) as client:
             client.run(exec, "import rsdet.detection.cluster")  # a standing cluster has done this long ago
-            detect = partial(rsdet.detect, model=model, scheduler=running.scheduler_address)
-            detect(small)
-            started = perf_counter()
-            found = detect(scene)
-            times[workers] = perf_counter() - started
-        print(f"{workers} worker(s): {times[workers]:.1f} s, {len(found):,} objects", flush=True)
-    print(f"two are {times[1] / times[2]:.2f}x one; here alone, {len(rsdet.detect(scene, model=model)):,} objects")
+            for name, (model, scene) in jobs.items():
+                detect = partial(rsdet.detect, model=model, scheduler=running.scheduler_address)
+                detect(small)
+                started = perf_counter()
+                counts[name, workers] = len(detect(scene))
+                times[name, workers] = perf_counter() - started
+    for name in jobs:
+        runs = (f"{count} worker(s) {times[name, count]:.1f} s, {counts[name, count]:,} objects" for count in (1, 2))
+        print(f"{name}: {'; '.join(runs)}; {times[name, 1] / times[name, 2]:.2f}x")

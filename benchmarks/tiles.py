@@ -2,23 +2,18 @@
 
 import json
 import os
-import sys
 import time
 from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
-import torch
-from inputs import DOTA, tile_of
-from measure import HERE, RSDET, SHARED, command, in_turns, peer, seconds
+from inputs import DOTA, seeded_model, seeded_state, tile_of
+from measure import RSDET, SHARED, command, in_turns, peer, seconds
 
 from rsdet.checkpoints.store import load_model
 from rsdet.detection.panel import Panel
 from rsdet.detection.pools import local_pool
 from rsdet.detection.predictor import Predictor
-
-sys.path.append(str(HERE.parent / "tests"))
-from reference import seeded_state
 
 # The papers' code is on no registry. These are its times, as multiples of mmrotate's Oriented R-CNN R50.
 AUTHORS_TIME = {"strip-rcnn-s": 1.55, "ha-rdet-r50": 2.1}
@@ -42,8 +37,7 @@ def mmrotate(folder, tile):
 def papers(folder):
     (pixels, path), runs = tile_of("P0706", folder), {}
     for name in AUTHORS_TIME:
-        torch.save(seeded_state(SHARED / "reference" / name / "keys.json"), folder / "seeded.pth")
-        model = load_model(folder / "seeded.pth")
+        model = seeded_model(name, folder)
         predictors = [Predictor(model, "cpu", each) for each in ("auto", "fp32", "int8")]
         for predictor in {predictor.precision: predictor for predictor in predictors}.values():
             predictor(pixels[:256, :256], 0.05)
