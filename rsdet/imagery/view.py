@@ -12,7 +12,7 @@ from rsdet.imagery.ground import Points
 from rsdet.imagery.scene import Scene
 from rsdet.pictures import channels_for, warp
 
-MAX_ENLARGEMENT = 4
+MAX_ENLARGEMENT = 6
 _FINEST_PIXEL_M = 1e-4
 _TOLERANCE = 0.03  # a distortion that costs a model less than resampling would
 
