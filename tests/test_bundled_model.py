@@ -91,8 +91,14 @@ def test_a_scene_saved_another_way_gives_the_same_confident_boxes(marina, model,
     assert (original.score > CONFIDENT).sum() > 100 and kept >= 0.9 and real >= 0.9
 
 
+def test_cars_at_60_cm_are_enlarged_enough(shared, model):
+    scene = shared / "data/rasters/naip/long_beach_2020_83.tif"
+    default, less = (len(rsdet.detect(scene, model=model, classes=["small-vehicle"], gsd=gsd)) for gsd in (None, 0.4))
+    assert default > max(1.3 * less, 30)
+
+
 def test_seven_mask_encodings_give_the_same_cars(shared, model):
-    # The faintest of the four cars scores about a third.
+    # The faintest of the four cars scores about the default threshold.
     found = rsdet.detect(shared / "data/rasters/usgs-hro", model=model, classes=["small-vehicle"], min_score=0.25)
     with rasterio.open(next((shared / "data/rasters/usgs-hro").glob("*.tif"))) as raster:
         bays = shapely.box(*raster.transform * (125, 130), *raster.transform * (212, 80))

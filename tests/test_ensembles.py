@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 
 import geopandas
 import numpy as np
@@ -23,6 +24,8 @@ from helpers import (
 
 import rsdet
 from rsdet.checkpoints.calibration import Calibration
+from rsdet.checkpoints.model_file import save_model
+from rsdet.checkpoints.store import load_model
 from rsdet.detection.fusion import fuse_members, fuse_views, member_calibrations
 from rsdet.errors import LabelError, ModelError
 from rsdet.imagery.view import SceneView
@@ -183,9 +186,10 @@ def test_a_model_file_can_carry_its_calibration(cli, tmp_path):
     scene, model, out = EXAMPLES / "harbour.tif", tmp_path / "calibrated.safetensors", tmp_path / "boxes.gpkg"
     assert cli("calibrate", scene, "--labels", EXAMPLES / "harbour.geojson", "--out", model)[0] == 0
     assert "detections in 1 scenes" in rsdet.model_info(model)["calibrated_on"]
+    bundled, plain = load_model(), tmp_path / "plain.safetensors"
+    save_model(plain, bundled.detector, replace(bundled.info, calibration=None))
     assert_one_sentence(
-        cli("detect", scene, "--out", out, "--model", model, "--model", "strip-rcnn-n"),
-        "strip-rcnn-n has no calibration",
+        cli("detect", scene, "--out", out, "--model", model, "--model", plain), "plain.safetensors has no calibration"
     )
     assert rsdet.detect(scene, model=model).equals(rsdet.detect(scene))
     twice = rsdet.eval(scene, labels=EXAMPLES / "harbour.geojson", model=[model, model])

@@ -159,7 +159,9 @@ def test_a_plain_picture_gives_pixels_with_y_negated(tmp_path, caplog):
     assert "Without georeferencing" in caplog.text
 
 
-@pytest.mark.parametrize(("gsd", "side"), [(0.03, 60), (0.2, 400), (0.3, 400), (1.2, 1200)])
+@pytest.mark.parametrize(
+    ("gsd", "side"), [(0.03, 60), (0.2, 400), (0.3, 400), (1.2, 1200), (2, 2001)]
+)  # UTM shrinks by 0.04%
 def test_pixels_are_brought_into_the_models_range(tmp_path, gsd, side):
     transform = Affine(gsd, 0, 500_000, 0, -gsd, 5_000_000)
     scene = write_raster(tmp_path / "scene.tif", planted(400, 400, []), crs=UTM["crs"], transform=transform)
