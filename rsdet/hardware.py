@@ -1,6 +1,7 @@
 """Which device and precision to compute in, and the CPU made ready for it."""
 
 import ctypes
+import os
 import platform
 
 import torch
@@ -61,6 +62,8 @@ def prepare_cpu() -> None:
     """PyTorch counts the host's cores, though a container may be allowed only a few."""
     if torch.get_num_threads() > 1 and (allowed := usable_cores()) < torch.get_num_threads():
         torch.set_num_threads(allowed)
+    # PyTorch keeps a oneDNN kernel for each count of RoIs that it meets; its default 1,024 add 600 MB to a long scene.
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "256")
     # Left alone, glibc hands freed tensors back to the kernel, which must clear fresh pages for the next.
     # Those over 128 MB, which is more than any map of a usual tile, still go back: kept, they fragment the heap.
     if platform.libc_ver()[0] == "glibc":
