@@ -15,8 +15,12 @@ from reference import seeded_state
 DOTA = SHARED / "data/aerial/dota/train"
 
 
+def seeded_weights(name):
+    return seeded_state(SHARED / "reference" / name / "keys.json")
+
+
 def seeded_model(name, folder):
-    torch.save(seeded_state(SHARED / "reference" / name / "keys.json"), folder / "seeded.pth")
+    torch.save(seeded_weights(name), folder / "seeded.pth")
     return load_model(folder / "seeded.pth")
 
 

@@ -51,6 +51,7 @@ def cluster(folder):
                 started = perf_counter()
                 counts[name, workers] = len(detect(scene))
                 times[name, workers] = perf_counter() - started
-    for name in jobs:
+    for name, (model, scene) in jobs.items():
         runs = (f"{count} worker(s) {times[name, count]:.1f} s, {counts[name, count]:,} objects" for count in (1, 2))
         print(f"{name}: {'; '.join(runs)}; {times[name, 1] / times[name, 2]:.2f}x")
+        print(f"without a cluster, {len(rsdet.detect(scene, model=model)):,} objects")

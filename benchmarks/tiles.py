@@ -7,8 +7,8 @@ from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
-from inputs import DOTA, seeded_model, seeded_state, tile_of
-from measure import RSDET, SHARED, command, in_turns, peer, seconds
+from inputs import DOTA, seeded_model, seeded_weights, tile_of
+from measure import RSDET, command, in_turns, peer, seconds
 
 from rsdet.checkpoints.store import load_model
 from rsdet.detection.panel import Panel
@@ -30,7 +30,7 @@ def in_a_scene(predictor, pixels, min_score, tiles):
 
 
 def mmrotate(folder, tile):
-    np.savez(folder / "peer.npz", **seeded_state(SHARED / "reference/oriented-rcnn-r50/keys.json"))
+    np.savez(folder / "peer.npz", **seeded_weights("oriented-rcnn-r50"))
     return peer("MMROTATE_PYTHON", "peer_mmrotate.py", folder / "peer.npz", tile)
 
 

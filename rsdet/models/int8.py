@@ -29,6 +29,12 @@ class _Int8Layer(nn.Module):
         self.offsets = None if bias is None else bias.detach().clone()
         self.packed: Tensor
 
+    def forward(self, x: Tensor) -> Tensor:
+        return self._multiply(x) if len(x) else x.new_zeros(0, self.out_channels, *x.shape[2:])
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
     def _levels(self, weight: Tensor) -> Tensor:
         return (weight.movedim(0, -1) / self.scales).movedim(-1, 0).round().to(torch.int8).contiguous()
 
@@ -49,9 +55,7 @@ class Int8Conv(_Int8Layer):
         self.layout = [*map(list, (conv.stride, conv.padding, conv.dilation)), 1]
         self.packed = torch.ops.onednn.qconv_prepack(self._levels(conv.weight), self.scales, 1.0, 0, *self.layout, None)
 
-    def forward(self, x: Tensor) -> Tensor:
-        if not len(x):
-            return x.new_zeros(0, self.out_channels, *x.shape[2:])
+    def _multiply(self, x: Tensor) -> Tensor:
         return torch.ops.onednn.qconv_pointwise(*self._operands(x), *self.layout, 1.0, 0, x.dtype, "none", [], "")
 
 
@@ -62,9 +66,7 @@ class Int8Linear(_Int8Layer):
         super().__init__(weight, bias)
         self.packed = torch.ops.onednn.qlinear_prepack(self._levels(weight.flatten(1)), None)
 
-    def forward(self, x: Tensor) -> Tensor:
-        if not len(x):
-            return x.new_zeros(0, self.out_channels, *x.shape[2:])
+    def _multiply(self, x: Tensor) -> Tensor:
         cells = x.movedim(1, -1)
         rows = torch.ops.onednn.qlinear_pointwise(
             *self._operands(cells.flatten(0, -2)), 1.0, 0, x.dtype, "none", [], ""
