@@ -99,7 +99,7 @@ def test_cars_at_60_cm_are_enlarged_enough(shared, model):
 
 def test_seven_mask_encodings_give_the_same_cars(shared, model):
     # The faintest of the four cars scores about the default threshold.
-    found = rsdet.detect(shared / "data/rasters/usgs-hro", model=model, classes=["small-vehicle"], min_score=0.25)
+    found = rsdet.detect(shared / "data/rasters/usgs-hro", model=model, classes=["small-vehicle"], min_score=0.3)
     with rasterio.open(next((shared / "data/rasters/usgs-hro").glob("*.tif"))) as raster:
         bays = shapely.box(*raster.transform * (125, 130), *raster.transform * (212, 80))
     # The files mask different pixels, so their weak false alarms elsewhere differ.

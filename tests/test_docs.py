@@ -64,7 +64,8 @@ def analysts_folder(tmp_path_factory):
         area.to_file(folder / f"{name}.gpkg")
     rsdet.split(scene, folder / "tiles", labels=folder / "boats.gpkg", tile=448)
     (tiles,) = {path.parents[1] for path in (folder / "tiles").rglob("*.tif")}
-    for number, name in enumerate(("dota/train", "dota/val", "dota/test", "held-out", "ships", "cars")):
+    names = ("dota/train", "dota/val", "dota/test", "hrsc2016/train", "hrsc2016/test", "held-out", "ships", "cars")
+    for number, name in enumerate(names):
         for kind, ending in (("images", "tif"), ("annfiles", "txt")):
             (folder / "data" / name / kind).mkdir(parents=True)
             shutil.copyfile(next((tiles / kind).iterdir()), folder / "data" / name / kind / f"scene{number}.{ending}")
