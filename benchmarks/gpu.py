@@ -17,13 +17,13 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from rsdet.checkpoints.info import ModelInfo
 from rsdet.checkpoints.model_file import Model
 from rsdet.checkpoints.store import load_model
+from rsdet.detection.execution.local import local_pool
 from rsdet.detection.looking import find_boxes
 from rsdet.detection.panel import Panel
-from rsdet.detection.pools import local_pool
 from rsdet.detection.predictor import Predictor
 from rsdet.geometry.overlap import sparse_iou
 from rsdet.models.architectures import build_detector
-from rsdet.models.targets import Sampler, Targets, Teaching
+from rsdet.models.assignment.targets import AssignerConfig, Sampler, Targets
 
 EXAMPLE = Path(__file__).parents[1] / "examples/harbour.tif"
 
@@ -44,11 +44,11 @@ def check_losses(device, architecture):
     boxes = torch.tensor([[64.0, 60, 60, 30, 0.4]])
     targets = Targets(boxes, torch.tensor([0]), torch.tensor([True]), boxes[:0])
     # Samplers that take everything leave nothing to chance.
-    teaching = Teaching(Sampler(0.7, 0.3, 10**6, 0.5, 0.3), Sampler(0.5, 0.5, 10**6, 0.5), proposals=50)
+    assigner = AssignerConfig(Sampler(0.7, 0.3, 10**6, 0.5, 0.3), Sampler(0.5, 0.5, 10**6, 0.5), proposals=50)
     results = []
     for where in ("cpu", device):
         own = copy.deepcopy(detector).to(where)
-        total = sum(own.losses(images.to(where), [(128, 128)], [targets.to(where)], teaching).values())
+        total = sum(own.losses(images.to(where), [(128, 128)], [targets.to(where)], assigner).values())
         total.backward()
         results.append([total.item(), torch.nn.utils.clip_grad_norm_(own.parameters(), 1).item()])
     np.testing.assert_allclose(*results, rtol=0.1)

@@ -8,7 +8,7 @@ from measure import in_turns, peer, seconds
 
 from rsdet.geometry.nms import rotated_nms
 from rsdet.geometry.overlap import sparse_iou
-from rsdet.models.roi_align import roi_align
+from rsdet.models.ops.roi_align import roi_align
 
 
 def operators(folder):

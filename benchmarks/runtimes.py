@@ -5,9 +5,9 @@ import sys
 import torch
 from measure import in_turns, seconds
 
-from rsdet.hardware import prepare_cpu
 from rsdet.models.architectures import build_detector
-from rsdet.models.tuning import tune
+from rsdet.models.optimize.fold import tune
+from rsdet.support.hardware import prepare_cpu
 
 
 def runtimes(folder, architectures=("strip-rcnn-n", "strip-rcnn-s")):

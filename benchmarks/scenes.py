@@ -44,7 +44,7 @@ def cluster(folder):
     for workers in (1, 2):
         layout = {"n_workers": workers, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
         with LocalCluster(**layout) as running, Client(running, set_as_default=False) as client:
-            client.run(exec, "import rsdet.detection.cluster")  # a standing cluster has done this long ago
+            client.run(exec, "import rsdet.detection.execution.dask")  # a standing cluster has done this long ago
             for name, (model, scene) in jobs.items():
                 detect = partial(rsdet.detect, model=model, scheduler=running.scheduler_address)
                 detect(small)

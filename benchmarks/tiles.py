@@ -11,8 +11,8 @@ from inputs import DOTA, seeded_model, seeded_weights, tile_of
 from measure import RSDET, command, in_turns, peer, seconds
 
 from rsdet.checkpoints.store import load_model
+from rsdet.detection.execution.local import local_pool
 from rsdet.detection.panel import Panel
-from rsdet.detection.pools import local_pool
 from rsdet.detection.predictor import Predictor
 
 # The papers' code is on no registry. These are its times, as multiples of mmrotate's Oriented R-CNN R50.

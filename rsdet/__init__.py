@@ -8,12 +8,12 @@ from rsdet.errors import RsdetError
 
 if TYPE_CHECKING:
     from rsdet.checkpoints.store import import_model, list_models, model_info, pull_model
-    from rsdet.datasets.splitting import split
-    from rsdet.detection.export import export_model
+    from rsdet.datasets.split.run import split
     from rsdet.detection.run import detect
-    from rsdet.ensembles.calibrating import calibrate
-    from rsdet.ensembles.saved import ensemble
+    from rsdet.ensembles.calibrate import calibrate
+    from rsdet.ensembles.ensemble import ensemble
     from rsdet.evaluation.run import eval
+    from rsdet.export.onnx import export_model
     from rsdet.training.run import train
 
 __all__ = [
@@ -29,12 +29,12 @@ os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
 
 # Imported on first use, so that `rsdet --help` does not wait for torch.
 _HOMES = {
-    "calibrate": "ensembles.calibrating",
+    "calibrate": "ensembles.calibrate",
     "detect": "detection.run",
-    "ensemble": "ensembles.saved",
+    "ensemble": "ensembles.ensemble",
     "eval": "evaluation.run",
-    "export_model": "detection.export",
-    "split": "datasets.splitting",
+    "export_model": "export.onnx",
+    "split": "datasets.split.run",
     "train": "training.run",
     **dict.fromkeys(("import_model", "list_models", "model_info", "pull_model"), "checkpoints.store"),
 }

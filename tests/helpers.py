@@ -11,9 +11,9 @@ from rasterio import Affine
 
 from rsdet.classes import ClassList
 from rsdet.geometry.detections import Detections
-from rsdet.training.object_sampler import ObjectSampler
-from rsdet.training.scenes import SceneLibrary
-from rsdet.training.settings import TrainingSettings
+from rsdet.training.config.settings import TrainingSettings
+from rsdet.training.data.object_sampler import ObjectSampler
+from rsdet.training.data.scenes import SceneCache
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 UTM = {"crs": "EPSG:32631", "transform": Affine(0.25, 0, 500_000, 0, -0.25, 5_000_000)}
@@ -112,5 +112,5 @@ def scattered(seed, name="bright bar"):
 
 
 def sampler(datasets, names, settings=None, kind=ObjectSampler):
-    scenes = SceneLibrary(datasets, ClassList(names), None, None).scenes
+    scenes = SceneCache(datasets, ClassList(names), None, None).scenes
     return kind(scenes, settings or TrainingSettings("strip-rcnn-n"))

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rsdet.errors import ModelError
-from rsdet.files import staged
+from rsdet.support.files import staged
 
 FORMAT_VERSION = 1
 _RAW_SHARE = 1e-3  # of the raw score, to keep in order the boxes that a flat stretch would tie

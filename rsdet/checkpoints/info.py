@@ -3,22 +3,13 @@
 import json
 import math
 from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from rsdet.checkpoints.calibration import Calibration
-from rsdet.pictures import channels_for
+from rsdet.checkpoints.scene_record import SceneRecord
+from rsdet.support.image_ops import channels_for
 
 FORMAT_VERSION = 2  # version 1 lacks the last three fields of `ModelInfo` and of `SceneRecord`
-
-
-class SceneRecord(NamedTuple):
-    name: str
-    split: str | None
-    sketch: str | None  # a 64-bit hash of the picture, in hexadecimal
-    area: str | None = None  # the part trained on, if not all: WKT, in shares of the width and height
-    # For a raster on the map: a hash of its position, too short to give that away, and one of its middle pixels.
-    place: str | None = None
-    digest: str | None = None
 
 
 @dataclass(frozen=True)

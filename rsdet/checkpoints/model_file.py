@@ -12,9 +12,9 @@ from rsdet.checkpoints import published
 from rsdet.checkpoints.calibration import Calibration
 from rsdet.checkpoints.info import FORMAT_VERSION, ModelInfo
 from rsdet.errors import ModelError, SettingsError
-from rsdet.files import PathLike, staged
 from rsdet.models.architectures import Network, build_detector
 from rsdet.models.detector import Detector
+from rsdet.support.files import PathLike, staged
 
 _VERSION_KEY, _INFO_KEY = "rsdet_format_version", "rsdet"
 

@@ -18,7 +18,7 @@ from rsdet.checkpoints.key_names import our_name
 from rsdet.classes import DIOR_CLASSES, DOTA_15_CLASSES, DOTA_20_CLASSES, DOTA_CLASSES, FAIR1M_CLASSES
 from rsdet.errors import ModelError
 from rsdet.models.architectures import ARCHITECTURES, STRIPNET_SHAPES, UNSHARED
-from rsdet.models.roi_align import BINS
+from rsdet.models.ops.roi_align import BINS
 
 log = logging.getLogger(__name__)
 

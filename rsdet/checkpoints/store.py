@@ -12,8 +12,8 @@ from typing import Any
 from rsdet.checkpoints.catalogue import BUNDLED, Entry, bundled_path, catalogue
 from rsdet.checkpoints.model_file import Model, open_model, read_weights, save_model
 from rsdet.errors import ModelError, SettingsError
-from rsdet.files import PathLike, check_writable, staged, writing
 from rsdet.models.architectures import ARCHITECTURES, UNSHARED
+from rsdet.support.files import PathLike, check_writable, staged, writing
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import rsdet
 from rsdet.cli import options
 from rsdet.cli.inference import parsed, with_inference_flags
 from rsdet.cli.tables import print_table
-from rsdet.evaluation import wording
+from rsdet.evaluation import tables
 
 
 @with_inference_flags
@@ -56,12 +56,12 @@ def eval(
     )
     if summary:
         for table in (
-            wording.class_table(summary),
-            wording.range_table("aspect ratio", summary["by_aspect_ratio"]),
-            wording.range_table("size, px", summary["by_size_px"]),
+            tables.class_table(summary),
+            tables.range_table("aspect ratio", summary["by_aspect_ratio"]),
+            tables.range_table("size, px", summary["by_size_px"]),
         ):
             print_table(*table)
             print()
-        print(*wording.protocol_sentences(summary), f"mAP50: {wording.percent(summary['map'])}", sep="\n")
+        print(*tables.protocol_sentences(summary), f"mAP50: {tables.percent(summary['map'])}", sep="\n")
     for path in filter(None, (json, report, errors, submission)):
         typer.echo(f"Wrote {path}.", err=True)

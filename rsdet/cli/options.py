@@ -40,7 +40,7 @@ Overlap = Annotated[
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda (every GPU), cuda:N or mps.")]
 
 
-def listed(text: str | None, kind: Callable[[str], T], flag: str) -> tuple[T, ...] | None:
+def listed[T](text: str | None, kind: Callable[[str], T], flag: str) -> tuple[T, ...] | None:
     if text is None:
         return None
     try:

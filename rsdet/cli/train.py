@@ -9,10 +9,10 @@ import rsdet
 from rsdet.cli import options
 from rsdet.cli.tables import print_table
 from rsdet.errors import SettingsError
-from rsdet.evaluation import wording
-from rsdet.training.recipes import DATASETS, MULTI_SCALE
-from rsdet.training.settings import TrainingSettings as Defaults
-from rsdet.training.settings import user_name
+from rsdet.evaluation import tables
+from rsdet.training.config.recipes import DATASETS, MULTI_SCALE
+from rsdet.training.config.settings import TrainingSettings as Defaults
+from rsdet.training.config.settings import user_name
 
 
 def train(
@@ -105,6 +105,6 @@ def train(
         return
     if (scores := out / "validation.json").exists():
         summary = json.loads(scores.read_bytes())
-        print_table(*wording.class_table(summary))
-        print(f"\nValidation mAP50: {wording.percent(summary['map'])}")
+        print_table(*tables.class_table(summary))
+        print(f"\nValidation mAP50: {tables.percent(summary['map'])}")
     print(f"Wrote {path}")

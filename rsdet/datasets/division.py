@@ -10,10 +10,10 @@ import shapely
 
 from rsdet.datasets.labelled import LabelledScene, source_scene
 from rsdet.errors import SettingsError
-from rsdet.groups import linked_groups
-from rsdet.imagery.ground import Earth
+from rsdet.imagery.ground import Geodesy
 from rsdet.imagery.scene import Scene
 from rsdet.imagery.tiles import Tile
+from rsdet.support.components import connected_components
 
 ENOUGH_SCENES = 5
 
@@ -65,7 +65,7 @@ def ground_groups(scenes: Sequence[LabelledScene]) -> list[set[str]]:
     ties = shapely.STRtree(footprints).query(footprints, "intersects").T.tolist()
     first_tile: dict[str, int] = {}
     ties += [(first_tile.setdefault(source_scene(scene.name), index), index) for index, scene in enumerate(scenes)]
-    return [{scenes[index].name for index in group} for group in linked_groups(len(scenes), ties)]
+    return [{scenes[index].name for index in group} for group in connected_components(len(scenes), ties)]
 
 
 def _footprint(labelled: LabelledScene) -> shapely.Geometry | None:
@@ -73,4 +73,4 @@ def _footprint(labelled: LabelledScene) -> shapely.Geometry | None:
     with Scene(str(labelled.image)) as scene:
         if scene.ground.crs is None:
             return None
-        return shapely.MultiPoint(Earth(scene.ground.crs).degrees(scene.ground.outline(inset_px=0.5))).convex_hull
+        return shapely.MultiPoint(Geodesy(scene.ground.crs).degrees(scene.ground.outline(inset_px=0.5))).convex_hull

@@ -16,10 +16,10 @@ from pyproj import CRS, Transformer
 
 from rsdet.datasets.labelled import LabelledScene, Skipped, minimum_rectangles
 from rsdet.errors import LabelError
-from rsdet.files import LAYER_MARK, PathLike
-from rsdet.imagery.ground import Ground, on_earth
+from rsdet.imagery.ground import Georeference, on_earth
 from rsdet.imagery.scene import Scene
 from rsdet.imagery.sources import is_remote, scene_stem
+from rsdet.support.files import LAYER_MARK, PathLike
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def _read_file(source: PathLike) -> geopandas.GeoDataFrame:
         raise LabelError(f"{path} cannot be read as a map layer ({cause}); export it again as GeoPackage.") from error
 
 
-def to_raster_pixels(shapes: np.ndarray, crs: CRS | None, ground: Ground) -> np.ndarray:
+def to_raster_pixels(shapes: np.ndarray, crs: CRS | None, ground: Georeference) -> np.ndarray:
     """A layer without a CRS, or over a raster without one, is taken to be in the raster's coordinates."""
     reproject = Transformer.from_crs(crs, ground.crs, always_xy=True) if crs and ground.crs else None
 
@@ -251,7 +251,7 @@ def _join_touching(pixels: np.ndarray) -> np.ndarray:
     return pixels
 
 
-def _ground_rectangles(pixels: np.ndarray, ground: Ground) -> np.ndarray:
+def _ground_rectangles(pixels: np.ndarray, ground: Georeference) -> np.ndarray:
     """Rectangles on the ground, which on pixels that are not square are parallelograms."""
     axes = np.eye(2) if ground.pixel_axes_m is None else ground.pixel_axes_m
     return np.asarray(

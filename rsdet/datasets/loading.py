@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from rsdet.classes import ClassList
-from rsdet.datasets import coco, dota, xml_labels, yolo
-from rsdet.datasets.folders import SPLITS, files, split_name, subfolders
+from rsdet.datasets.formats import coco, dota, voc, yolo
+from rsdet.datasets.formats.folders import SPLITS, files, split_name, subfolders
 from rsdet.datasets.labelled import Dataset, LabelledScene, Skipped
 from rsdet.datasets.layouts import LAYOUTS, layout_named
-from rsdet.datasets.text import read_names
 from rsdet.errors import LabelError, SettingsError
-from rsdet.files import PathLike
 from rsdet.imagery.sources import RASTER_ENDINGS, find_rasters
+from rsdet.support.files import PathLike
+from rsdet.support.text import read_names
 
 LABELLED_THROUGHOUT = "Without --aoi, a raster is taken to be labelled throughout: an unlabelled object is background."
 _PARTS = re.compile(r"images|labeltxt.*|annfiles|labels|labelxml|annotations", re.IGNORECASE)
@@ -62,7 +62,7 @@ class LabelSource:
             root = root.parent
         root = unwrapped(root)
         available = splits_of(root)
-        if available and xml_labels.splits(root):  # HRSC2016 and DIOR-R train on trainval and score on test
+        if available and voc.splits(root):  # HRSC2016 and DIOR-R train on trainval and score on test
             wanted = sorted(wanted, key=lambda name: name not in ("trainval", "test"))
         own_name = split_name(root.resolve().name)
         split = next((name for name in map(split_name, wanted) if name in available), None)
@@ -81,7 +81,7 @@ class LabelSource:
         elif layout.startswith("dota"):
             scenes = dota.read(folder, skipped, LAYOUTS[layout].version)
         else:
-            scenes = xml_labels.read(folder, skipped, layout, split)
+            scenes = voc.read(folder, skipped, layout, split)
         if not scenes and folder.is_dir() and (images := dota.find_images(folder)):
             scenes = [LabelledScene.of(image.stem, image, []) for image in images.values()]
             return Dataset(folder, layout, split, scenes, [], has_labels=False)
@@ -108,7 +108,7 @@ def splits_of(root: Path) -> dict[str, Path]:
         return {}
     folders = {split_name(path.name): path for path in subfolders(root)}
     known = {name: path for name, path in folders.items() if name.startswith(SPLITS)}
-    return xml_labels.splits(root) or yolo.splits(root) or coco.splits(root) or known
+    return voc.splits(root) or yolo.splits(root) or coco.splits(root) or known
 
 
 def default_location(dataset: str | None) -> Path:
@@ -125,7 +125,7 @@ def _recognise(folder: Path) -> str:
         return "coco"
     if yolo.label_folder(folder) and not subfolders(folder, "labeltxt.*|annfiles") and yolo.class_names(folder):
         return "yolo"
-    return xml_labels.recognise(folder) or "dota"
+    return voc.recognise(folder) or "dota"
 
 
 def _dataset(

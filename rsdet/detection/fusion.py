@@ -11,11 +11,11 @@ from rsdet.checkpoints.calibration import Calibration
 from rsdet.checkpoints.model_file import read_calibration
 from rsdet.classes import ClassList
 from rsdet.errors import SettingsError
-from rsdet.files import PathLike
 from rsdet.geometry.coders import RotatedCoder
 from rsdet.geometry.detections import NMS_IOU, Detections
 from rsdet.geometry.nms import rotated_nms
 from rsdet.geometry.overlap import sparse_iou
+from rsdet.support.files import PathLike
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from rsdet.checkpoints.info import ModelInfo
 from rsdet.geometry.detections import Detections
 from rsdet.models.architectures import Network
-from rsdet.models.inputs import network_input
+from rsdet.models.preprocess import network_input
 from rsdet.models.scale_ranges import REDUCTION, join_ranges, reduce
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from rsdet.files import PathLike
+from rsdet.support.files import PathLike
 
 if TYPE_CHECKING:
     from rsdet.detection.predictor import TileDetector

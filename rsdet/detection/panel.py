@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rsdet.detection.predictor import Predictor, TileDetector
 from rsdet.geometry.detections import Detections
-from rsdet.pictures import Pixels
+from rsdet.support.image_ops import Pixels
 
 
 class Panel:

@@ -16,11 +16,11 @@ from rsdet.checkpoints.model_file import Model
 from rsdet.detection.looking import find_boxes
 from rsdet.errors import SettingsError
 from rsdet.geometry.detections import Detections
-from rsdet.hardware import check_precision, choose_device, choose_precision, float_type, prepare_cpu
 from rsdet.models.architectures import Network
+from rsdet.models.optimize.fold import tune
 from rsdet.models.rtmdet import Rtmdet
-from rsdet.models.tuning import tune
-from rsdet.pictures import Pixels, resize
+from rsdet.support.hardware import check_precision, choose_device, choose_precision, float_type, prepare_cpu
+from rsdet.support.image_ops import Pixels, resize
 
 
 @runtime_checkable

@@ -16,13 +16,12 @@ from tqdm import tqdm
 
 from rsdet.classes import ClassList
 from rsdet.datasets.layers import Area, missed_raster
-from rsdet.detection.engine import Engine
-from rsdet.detection.journal import Journal
+from rsdet.detection.execution.prefetch import Job
+from rsdet.detection.execution.tile_cache import Journal
 from rsdet.detection.options import InferenceOptions
-from rsdet.detection.stream import Job
-from rsdet.detection.sweep import Sweep
+from rsdet.detection.pipeline import Engine
+from rsdet.detection.tiling import Sweep
 from rsdet.errors import RasterError, SettingsError
-from rsdet.files import PathLike, as_list, check_writable, file_name_part
 from rsdet.geometry.boxes import corners
 from rsdet.geometry.detections import Detections
 from rsdet.geometry.nms import rotated_nms
@@ -33,6 +32,7 @@ from rsdet.imagery.tiles import Tile
 from rsdet.outputs.features import combine, features
 from rsdet.outputs.layers import check_layer_path, write_layer
 from rsdet.outputs.preview import Preview, check_picture_path
+from rsdet.support.files import PathLike, as_list, check_writable, file_name_part
 
 log = logging.getLogger(__name__)
 

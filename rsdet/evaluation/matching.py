@@ -13,7 +13,7 @@ from rsdet.classes import ClassList
 from rsdet.datasets.labelled import LabelledScene, minimum_rectangles, outlines
 from rsdet.datasets.layouts import Layout
 from rsdet.evaluation.results import Results
-from rsdet.threads import usable_cores
+from rsdet.support.threads import usable_cores
 
 MIN_IOU = 0.5
 _DETECTIONS_AT_ONCE = 1 << 14
@@ -22,7 +22,7 @@ Quads = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
-class Truth:
+class GroundTruth:
     """All scenes' objects, as a protocol counts them."""
 
     scene: NDArray[np.intp]
@@ -44,7 +44,7 @@ class Truth:
 
 
 def best_overlaps(
-    found: Results, truth: Truth, *, same_class: bool = True, min_iou: float = MIN_IOU
+    found: Results, truth: GroundTruth, *, same_class: bool = True, min_iou: float = MIN_IOU
 ) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
     """For each detection, an object's index and their IoU; -1 and 0 where none reaches `min_iou`."""
     best, best_iou = np.full(len(found.score), -1), np.zeros(len(found.score))

@@ -7,8 +7,8 @@ import numpy as np
 from tqdm import tqdm
 
 from rsdet.datasets.labelled import LabelledScene
-from rsdet.detection.engine import Engine
-from rsdet.detection.stream import Job
+from rsdet.detection.execution.prefetch import Job
+from rsdet.detection.pipeline import Engine
 from rsdet.evaluation.results import Results
 from rsdet.geometry.boxes import corners
 from rsdet.geometry.detections import Detections

@@ -11,15 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rsdet.datasets.labelled import LabelledScene
-from rsdet.evaluation import wording
+from rsdet.evaluation import tables
+from rsdet.evaluation.error_analysis import confusion_matrix
 from rsdet.evaluation.matching import sides
-from rsdet.evaluation.mistakes import confusion_matrix
-from rsdet.evaluation.scores import FALSE_ALARM, Curve, Scores
-from rsdet.files import staged
+from rsdet.evaluation.metrics import FALSE_ALARM, Curve, Scores
 from rsdet.imagery.scene import Scene
 from rsdet.imagery.view import SceneView
 from rsdet.outputs.preview import draw_quads
-from rsdet.pictures import as_rgb
+from rsdet.support.files import staged
+from rsdet.support.image_ops import as_rgb
 
 _CHIPS = 24
 _CHIP_PX = 176
@@ -53,9 +53,9 @@ def write_report(
     environment = jinja2.Environment(loader=jinja2.PackageLoader("rsdet.evaluation", "."), autoescape=True)
     page = environment.get_template("report.html").render(
         summary=summary,
-        percent=wording.percent,
-        sentences=wording.protocol_sentences(summary),
-        class_table=wording.class_table(summary),
+        percent=tables.percent,
+        sentences=tables.protocol_sentences(summary),
+        class_table=tables.class_table(summary),
         curves={name: _curve_points(curve) for name, curve in scores.curves.items()},
         matrix_names=[[*found.classes, "background"][label] for label in shown],
         matrix=matrix[np.ix_(shown, shown)].tolist(),

@@ -14,12 +14,12 @@ import shapely
 from numpy.typing import NDArray
 
 from rsdet.classes import ClassList
-from rsdet.datasets.folders import files
+from rsdet.datasets.formats.folders import files
 from rsdet.datasets.labelled import MAX_COORDINATE, Skipped, minimum_rectangles
-from rsdet.datasets.text import decode, is_number, read_bytes, records
 from rsdet.errors import LabelError
-from rsdet.files import PathLike
 from rsdet.imagery.ground import PIXELS_AS_MAP
+from rsdet.support.files import PathLike
+from rsdet.support.text import decode, is_number, read_bytes, records
 
 if TYPE_CHECKING:
     from pyproj import CRS

@@ -10,10 +10,10 @@ from rsdet.datasets.layouts import LAYOUTS
 from rsdet.datasets.loading import LabelSource
 from rsdet.detection.options import InferenceOptions
 from rsdet.errors import LabelError, SettingsError
-from rsdet.evaluation.candidates import load_labels, obtain_results
-from rsdet.evaluation.placing import whole_scenes
-from rsdet.evaluation.scores import METRICS, Scores
-from rsdet.files import PathLike, as_list, check_writable, staged
+from rsdet.evaluation.align import whole_scenes
+from rsdet.evaluation.inputs import load_labels, obtain_results
+from rsdet.evaluation.metrics import METRICS, Scores
+from rsdet.support.files import PathLike, as_list, check_writable, staged
 
 
 def eval(
@@ -92,7 +92,7 @@ def eval(
         with staged(Path(json)) as draft:
             draft.write_text(json_format.dumps(summary, indent=1, ensure_ascii=False), "utf-8")
     if errors:
-        from rsdet.evaluation.mistakes import write_errors
+        from rsdet.evaluation.error_analysis import write_errors
 
         write_errors(Path(errors), scores, scenes)
     if report:

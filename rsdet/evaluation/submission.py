@@ -16,8 +16,8 @@ from rsdet.classes import ClassList
 from rsdet.datasets.labelled import LabelledScene
 from rsdet.datasets.layouts import Layout
 from rsdet.evaluation.results import Results
-from rsdet.files import file_name_part, staged
 from rsdet.imagery.sources import open_raster
+from rsdet.support.files import file_name_part, staged
 
 log = logging.getLogger(__name__)
 

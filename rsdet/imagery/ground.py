@@ -25,7 +25,7 @@ def on_earth(stated: object) -> CRS | None:
 
 
 @dataclass(frozen=True)
-class Earth:
+class Geodesy:
     """Measures on the ellipsoid of a CRS, whatever its units and distortion."""
 
     crs: CRS
@@ -50,7 +50,7 @@ class Earth:
         return azimuth, distance
 
 
-class Ground:
+class Georeference:
     """A raster's georeferencing: its geotransform, else its GCPs, else its RPCs, as GDAL ranks them.
 
     With none of them, map coordinates are pixels with y negated.
@@ -118,5 +118,5 @@ class Ground:
         if self.crs is None:
             return None
         centre = np.tile(self._size / 2, (2, 1))
-        azimuth, distance = Earth(self.crs).between(self.to_map(centre), self.to_map(centre + np.eye(2)))
+        azimuth, distance = Geodesy(self.crs).between(self.to_map(centre), self.to_map(centre + np.eye(2)))
         return np.array([np.sin(np.radians(azimuth)), -np.cos(np.radians(azimuth))]) * distance

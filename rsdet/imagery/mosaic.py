@@ -15,10 +15,10 @@ from rasterio import Affine
 from rasterio.dtypes import dtype_rev, typename_fwd
 from rasterio.enums import ColorInterp, MaskFlags
 
-from rsdet.groups import linked_groups
 from rsdet.imagery.ground import Points
 from rsdet.imagery.scene import Scene
 from rsdet.imagery.sources import is_remote
+from rsdet.support.components import connected_components
 
 _LARGEST_SIDE_PX = 100_000  # bounds the tiles and GDAL's cache, however far the sheets reach
 _SHARED_PX = 2  # which rounding may give to both of two neighbours
@@ -103,7 +103,7 @@ def _adjoining(sheets: Sequence[_Sheet]) -> Iterator[list[_Sheet]]:
     tenths = (_frames(sheets)[:, :2] * 10).round() % 10  # only sheets on one grid join without resampling
     for aligned in _sorted_by(zip(map(tuple, tenths), sheets, strict=True)):
         outlines = shapely.box(*_frames(aligned).round().T)
-        for members in linked_groups(len(aligned), shapely.STRtree(outlines).query(outlines, "intersects").T):
+        for members in connected_components(len(aligned), shapely.STRtree(outlines).query(outlines, "intersects").T):
             group, inner = [aligned[at] for at in members], shapely.buffer(outlines[members], -_SHARED_PX / 2 - 0.1)
             if np.diff(shapely.STRtree(inner).query(inner, "intersects"), axis=0).any():
                 # Sheets that overlap may be of several dates, which people keep in folders of their own.

@@ -13,7 +13,7 @@ from rasterio.windows import Window
 
 from rsdet.imagery.bands import choose_bands
 from rsdet.imagery.blank import blank_finder
-from rsdet.imagery.ground import Ground
+from rsdet.imagery.ground import Georeference
 from rsdet.imagery.sources import display_name, open_raster, reading
 from rsdet.imagery.stretch import Stretch
 
@@ -38,7 +38,7 @@ class Scene:
         try:
             with reading(source):
                 self.bands = choose_bands(self.raster, bands)
-                self.ground = Ground(self.raster, crs)
+                self.ground = Georeference(self.raster, crs)
         except BaseException:
             self.raster.close()
             raise

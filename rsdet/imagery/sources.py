@@ -14,7 +14,7 @@ from rasterio.errors import NotGeoreferencedWarning, RasterioError
 from rasterio.io import DatasetReader
 
 from rsdet.errors import RasterError
-from rsdet.files import PREVIEW_MARK
+from rsdet.support.files import PREVIEW_MARK
 
 # Plain pictures are ordinary input here. `catch_warnings` would not be safe among threads.
 warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)

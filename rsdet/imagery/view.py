@@ -10,7 +10,7 @@ from rasterio.windows import Window
 from rsdet.errors import RasterError, SettingsError
 from rsdet.imagery.ground import Points
 from rsdet.imagery.scene import Scene
-from rsdet.pictures import channels_for, warp
+from rsdet.support.image_ops import channels_for, warp
 
 MAX_ENLARGEMENT = 6
 _FINEST_PIXEL_M = 1e-4

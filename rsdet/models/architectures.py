@@ -4,13 +4,13 @@ from collections.abc import Callable
 from functools import partial
 
 from rsdet.errors import SettingsError
-from rsdet.models import mobilenet, resnet
+from rsdet.models.backbones import mobilenet, resnet
+from rsdet.models.backbones.lsknet import SelectiveKernelGate
 from rsdet.models.cascade_head import CascadeHead
 from rsdet.models.detector import Detector
 from rsdet.models.fpn import FeaturePyramid
 from rsdet.models.hybrid_rpn import HybridAnchorRpn
-from rsdet.models.inputs import set_channels
-from rsdet.models.lsknet import SelectiveKernelGate
+from rsdet.models.preprocess import set_channels
 from rsdet.models.roi_head import TwoLayerHead
 from rsdet.models.rpn import OrientedRpn
 from rsdet.models.rtmdet import Rtmdet

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from rsdet.geometry.boxes import hulls, upright
 from rsdet.geometry.coders import RotatedCoder
 from rsdet.geometry.detections import Detections
-from rsdet.models.roi_align import pool_pyramid
+from rsdet.models.assignment.targets import Sampler, Size, Targets
+from rsdet.models.ops.roi_align import pool_pyramid
 from rsdet.models.roi_head import TwoLayerHead
-from rsdet.models.targets import Sampler, Size, Targets
 
 TURNING_CODER = RotatedCoder((0.1, 0.1, 0.2, 0.2, 2 * math.pi))
 REFINING_CODER = RotatedCoder((0.05, 0.05, 0.1, 0.1, 0.5))

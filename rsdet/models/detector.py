@@ -9,11 +9,11 @@ from torch.compiler import is_exporting
 
 from rsdet.geometry.detections import NMS_IOU, Detections
 from rsdet.geometry.overlap import in_blocks
+from rsdet.models.assignment.targets import AssignerConfig, Size, Targets
 from rsdet.models.cascade_head import CascadeHead
 from rsdet.models.fpn import FeaturePyramid
 from rsdet.models.proposals import LevelOutput, ProposalNetwork
 from rsdet.models.roi_head import RoiHead
-from rsdet.models.targets import Size, Targets, Teaching
 
 CONFIDENT = 0.5
 _CANDIDATES_PER_OBJECT = 10  # before NMS, one object can take this much of the budget
@@ -60,15 +60,15 @@ class Detector(nn.Module):
         return [with_room_for_all(functools.partial(attempt, *pair), budget, min_score) for pair in enumerate(sizes)]
 
     def losses(
-        self, images: Tensor, sizes: Sequence[Size], targets: Sequence[Targets], teaching: Teaching
+        self, images: Tensor, sizes: Sequence[Size], targets: Sequence[Targets], assigner: AssignerConfig
     ) -> dict[str, Tensor]:
         maps = self.features(images)
         levels = self.rpn(maps, sizes)
         proposals = [
-            self.rpn.propose(levels, image, size, teaching.proposals).boxes for image, size in enumerate(sizes)
+            self.rpn.propose(levels, image, size, assigner.proposals).boxes for image, size in enumerate(sizes)
         ]
-        return self.rpn.losses(levels, sizes, targets, teaching) | self.head.losses(
-            maps, proposals, targets, teaching.rois
+        return self.rpn.losses(levels, sizes, targets, assigner) | self.head.losses(
+            maps, proposals, targets, assigner.rois
         )
 
     def _attempt(

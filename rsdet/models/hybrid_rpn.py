@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from rsdet.geometry.boxes import hulls, upright
 from rsdet.geometry.coders import decode_hulls
 from rsdet.geometry.overlap import paired_hull_iou
-from rsdet.models.deformable import DeformableConv, tap_grid
+from rsdet.models.assignment.targets import IGNORED, NEGATIVE, AssignerConfig, Size, Targets
 from rsdet.models.fpn import STRIDES
+from rsdet.models.ops.bilinear import as_rows
+from rsdet.models.ops.deform_conv import DeformableConv, tap_grid
 from rsdet.models.proposals import LevelOutput, ProposalNetwork, draw_anchors, grid_anchors
-from rsdet.models.sampling import as_rows
-from rsdet.models.targets import IGNORED, NEGATIVE, Size, Targets, Teaching
 
 FREE_STDS, ANCHORED_STDS = (0.1, 0.1, 0.5, 0.5), (0.05, 0.05, 0.1, 0.1)
 _CELL_BOX_SCALE = 4
@@ -56,7 +56,7 @@ class HybridAnchorRpn(ProposalNetwork):
         return upright(_clip(decode_hulls(anchors, deltas, ANCHORED_STDS), size))
 
     def losses(
-        self, levels: Sequence[LevelOutput], sizes: Sequence[Size], targets: Sequence[Targets], teaching: Teaching
+        self, levels: Sequence[LevelOutput], sizes: Sequence[Size], targets: Sequence[Targets], assigner: AssignerConfig
     ) -> dict[str, Tensor]:
         shapes = [(level.source.shape[2], level.source.shape[3]) for level in levels]
         assigned = [assign_cells(hulls(target.boxes), shapes) for target in targets]
@@ -67,8 +67,8 @@ class HybridAnchorRpn(ProposalNetwork):
         )
         free_loss = _iou_loss(free[positive], objects) * _CELLS_PER_EXAMPLE / positive.numel()
 
-        drawn = draw_anchors(self, levels, sizes, targets, teaching)
-        angles = torch.zeros_like(free[..., 0]).masked_scatter_(positive, objects[:, 4] * teaching.rotate_taps)
+        drawn = draw_anchors(self, levels, sizes, targets, assigner)
+        angles = torch.zeros_like(free[..., 0]).masked_scatter_(positive, objects[:, 4] * assigner.rotate_taps)
         logits, deltas, first = angles.new_zeros(len(drawn.anchor)), angles.new_zeros(len(drawn.anchor), 4), 0
         for level, stride in zip(levels, STRIDES, strict=True):
             here = (drawn.anchor >= first) & (drawn.anchor < first + level.anchors.shape[1])

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from rsdet.geometry.boxes import hulls
 from rsdet.geometry.nms import highest, hull_nms
 from rsdet.geometry.overlap import sparse_hull_iou
-from rsdet.models.aligned import assign_by_fit
-from rsdet.models.targets import IGNORED, NEGATIVE, Size, Targets, Teaching
+from rsdet.models.assignment.targets import IGNORED, NEGATIVE, AssignerConfig, Size, Targets
+from rsdet.models.assignment.task_aligned import assign_by_fit
 
 # Where only some classes are labelled, an anchor this promising may be an unlabelled object, and
 # is not taught as background. The quantile leaves an untrained network some negatives.
@@ -79,7 +79,7 @@ class ProposalNetwork(nn.Module):
         raise NotImplementedError
 
     def losses(
-        self, levels: Sequence[LevelOutput], sizes: Sequence[Size], targets: Sequence[Targets], teaching: Teaching
+        self, levels: Sequence[LevelOutput], sizes: Sequence[Size], targets: Sequence[Targets], assigner: AssignerConfig
     ) -> dict[str, Tensor]:
         raise NotImplementedError
 
@@ -129,15 +129,15 @@ def _is_peak(logits: Tensor) -> Tensor:
     return logits >= best[:, :-2].maximum(best[:, 1:-1]).maximum(best[:, 2:])[..., None]
 
 
-def assign_anchors(anchors: Tensor, size: Size, targets: Targets, teaching: Teaching) -> tuple[Tensor, Tensor]:
+def assign_anchors(anchors: Tensor, size: Size, targets: Targets, assigner: AssignerConfig) -> tuple[Tensor, Tensor]:
     """Each anchor's object, as `Sampler.assign` gives it, and the indices of the anchors near any object."""
     usable = torch.arange(len(anchors), device=anchors.device)
     assigned = torch.full_like(usable, IGNORED)
-    if teaching.anchors_inside_only:
+    if assigner.anchors_inside_only:
         usable = usable[(anchors[:, :2] >= 0).all(1) & (anchors[:, 2] < size[1]) & (anchors[:, 3] < size[0])]
         anchors = anchors[usable]
     overlaps, unsure = (sparse_hull_iou(hulls(boxes), anchors) for boxes in (targets.boxes, targets.unsure))
-    assigned[usable] = teaching.anchors.assign(len(anchors), overlaps, unsure)
+    assigned[usable] = assigner.anchors.assign(len(anchors), overlaps, unsure)
     return assigned, usable[overlaps[1][overlaps[2] > _NEAR_OBJECT_IOU]]
 
 
@@ -146,22 +146,22 @@ def draw_anchors(
     levels: Sequence[LevelOutput],
     sizes: Sequence[Size],
     targets: Sequence[Targets],
-    teaching: Teaching,
+    assigner: AssignerConfig,
 ) -> DrawnAnchors:
     parts, divisor = [], 0
     for image, (target, size) in enumerate(zip(targets, sizes, strict=True)):
         anchors, logits, deltas = (torch.cat([level[field][image] for level in levels]) for field in range(3))
-        if teaching.by_fit:
+        if assigner.by_fit:
             assigned, near = assign_by_fit(
                 anchors, logits, deltas, functools.partial(network.decode, size=size), target
             )
         else:
-            assigned, near = assign_anchors(anchors, size, target, teaching)
+            assigned, near = assign_anchors(anchors, size, target, assigner)
         if not target.labelled.all():
             promising = logits > logits.quantile(_MAYBE_OBJECT_QUANTILE).clamp(min=_MAYBE_OBJECT_LOGIT)
             assigned[(assigned == NEGATIVE) & promising.index_fill_(0, near, False)] = IGNORED
-        positives, negatives = teaching.anchors.draw(assigned, logits if teaching.by_fit else None)
-        if teaching.by_fit:
+        positives, negatives = assigner.anchors.draw(assigned, logits if assigner.by_fit else None)
+        if assigner.by_fit:
             negatives = negatives[logits[negatives] > _NEGLIGIBLE_LOGIT]
         drawn = torch.cat([positives, negatives])
         objects = target.boxes[assigned[positives]]

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from rsdet.geometry.coders import RotatedCoder
 from rsdet.geometry.detections import Detections
 from rsdet.geometry.overlap import sparse_iou
-from rsdet.models.roi_align import BINS, pool_pyramid
-from rsdet.models.targets import Sampler, Size, Targets
+from rsdet.models.assignment.targets import Sampler, Size, Targets
+from rsdet.models.ops.roi_align import BINS, pool_pyramid
 
 
 class DrawnRois(NamedTuple):

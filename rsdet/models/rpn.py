@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from rsdet.geometry.coders import MidpointCoder
 from rsdet.geometry.overlap import paired_iou
+from rsdet.models.assignment.targets import AssignerConfig, Size, Targets
 from rsdet.models.fpn import STRIDES
+from rsdet.models.ops.bilinear import as_rows
 from rsdet.models.proposals import LevelOutput, ProposalNetwork, draw_anchors, grid_anchors
-from rsdet.models.sampling import as_rows
-from rsdet.models.targets import Size, Targets, Teaching
 
 ASPECTS = (0.5, 1.0, 2.0)
 _DELTAS = 6
@@ -48,14 +48,14 @@ class OrientedRpn(ProposalNetwork):
         return self.coder.decode(anchors, deltas)
 
     def losses(
-        self, levels: Sequence[LevelOutput], sizes: Sequence[Size], targets: Sequence[Targets], teaching: Teaching
+        self, levels: Sequence[LevelOutput], sizes: Sequence[Size], targets: Sequence[Targets], assigner: AssignerConfig
     ) -> dict[str, Tensor]:
-        images, index, positive, anchors, boxes, divisor = draw_anchors(self, levels, sizes, targets, teaching)
+        images, index, positive, anchors, boxes, divisor = draw_anchors(self, levels, sizes, targets, assigner)
         logits, deltas = self._outputs_at([level.source for level in levels], images, index)
         box_loss = F.smooth_l1_loss(
             deltas[positive], self.coder.encode(anchors, boxes), beta=1 / 9, reduction="none"
         ).sum(1)
-        if not teaching.by_fit:
+        if not assigner.by_fit:
             class_loss = F.binary_cross_entropy_with_logits(logits, positive.float(), reduction="sum")
             return {"rpn_class": class_loss / divisor, "rpn_box": box_loss.sum() / divisor}
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from rsdet.geometry.boxes import wrap_angle
 from rsdet.geometry.detections import NMS_IOU, Detections
 from rsdet.geometry.nms import highest
+from rsdet.models.assignment.targets import Size
 from rsdet.models.detector import CONFIDENT, with_room_for_all
-from rsdet.models.targets import Size
 
 _STRIDES = (8, 16, 32)
 

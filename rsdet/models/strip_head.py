@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from rsdet.geometry.coders import RotatedCoder
-from rsdet.models.roi_align import BINS
+from rsdet.models.ops.roi_align import BINS
 from rsdet.models.roi_head import RoiHead, linear, two_layers
 from rsdet.models.stripnet import StripGate
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rsdet.models.training_ops import DepthwiseConv, Dropout
+from rsdet.models.ops.cpu_layers import DepthwiseConv, Dropout
 
 _STRIP_TAPS = 19
 _MLP_RATIOS = (8, 8, 4, 4)

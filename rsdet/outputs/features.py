@@ -11,7 +11,7 @@ from geopandas import GeoDataFrame
 from numpy.typing import NDArray
 from pyproj import CRS
 
-from rsdet.imagery.ground import PIXELS_AS_MAP, Earth, Ground, Points
+from rsdet.imagery.ground import PIXELS_AS_MAP, Geodesy, Georeference, Points
 
 log = logging.getLogger(__name__)
 
@@ -19,13 +19,16 @@ _WGS84 = "EPSG:4326"
 
 
 def features(
-    quads: Points, fields: Mapping[str, NDArray[Any]], scene: str | NDArray[np.object_], where: Ground | CRS | None
+    quads: Points,
+    fields: Mapping[str, NDArray[Any]],
+    scene: str | NDArray[np.object_],
+    where: Georeference | CRS | None,
 ) -> GeoDataFrame:
     """`quads` are (N, 4, 2) map coordinates. Sizes are measured between the middles of opposite sides."""
-    ground, crs = (where, where.crs) if isinstance(where, Ground) else (None, where)
+    ground, crs = (where, where.crs) if isinstance(where, Georeference) else (None, where)
     middles = (quads + np.roll(quads, -1, 1)) / 2
     if crs:
-        azimuths, sides = Earth(crs).between(middles[:, :2], middles[:, 2:])
+        azimuths, sides = Geodesy(crs).between(middles[:, :2], middles[:, 2:])
     else:
         pixels = ground.to_pixels(middles) * PIXELS_AS_MAP if ground else middles
         east, north = np.moveaxis(pixels[:, 2:] - pixels[:, :2], -1, 0)

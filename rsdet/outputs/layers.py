@@ -14,7 +14,7 @@ from geopandas import GeoDataFrame
 from pyogrio.errors import DataLayerError, DataSourceError
 
 from rsdet.errors import OutputError
-from rsdet.files import staged, writing
+from rsdet.support.files import staged, writing
 
 _DRIVERS = {
     ".geojson": "GeoJSON",

@@ -10,9 +10,9 @@ from PIL import Image, ImageDraw, ImageFont
 from PIL.PngImagePlugin import PngInfo
 
 from rsdet.errors import OutputError
-from rsdet.files import PREVIEW_MARK, staged
 from rsdet.imagery.tiles import Tile
-from rsdet.pictures import as_rgb
+from rsdet.support.files import PREVIEW_MARK, staged
+from rsdet.support.image_ops import as_rgb
 
 _SMALLEST_PX, _LARGEST_PX = 1024, 4096
 _LEGEND_ROW_PX, _LEGEND_COLUMN_PX = 26, 250

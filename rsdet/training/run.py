@@ -12,24 +12,24 @@ from typing import Any
 import torch
 
 from rsdet.checkpoints.info import ModelInfo
-from rsdet.datasets import identity
+from rsdet.datasets import leakage
 from rsdet.datasets.labelled import Dataset
 from rsdet.datasets.loading import LabelSource
 from rsdet.errors import LabelError, SettingsError, TrainingError
-from rsdet.files import PathLike, as_list, check_writable, staged
-from rsdet.hardware import prepare_cpu
-from rsdet.training import overrides
-from rsdet.training.areas import show_areas
-from rsdet.training.batches import CropSampler
-from rsdet.training.data import TrainingData
-from rsdet.training.folder import RunFolder
-from rsdet.training.loop import Trainer, teaching_for
-from rsdet.training.object_sampler import ObjectSampler, needs_reduction
-from rsdet.training.scenes import SceneLibrary, coarsest_gsd, labelled_pixels
-from rsdet.training.settings import TrainingSettings
-from rsdet.training.start import SCRATCH, Start
-from rsdet.training.team import joined
-from rsdet.training.tile_sampler import TileSampler
+from rsdet.support.files import PathLike, as_list, check_writable, staged
+from rsdet.support.hardware import prepare_cpu
+from rsdet.training.artifacts.areas import show_areas
+from rsdet.training.artifacts.folder import RunFolder
+from rsdet.training.config import overrides
+from rsdet.training.config.settings import TrainingSettings
+from rsdet.training.data.batches import CropSampler
+from rsdet.training.data.object_sampler import ObjectSampler, needs_reduction
+from rsdet.training.data.scenes import SceneCache, coarsest_gsd, labelled_pixels
+from rsdet.training.data.splits import TrainingData
+from rsdet.training.data.tile_sampler import TileSampler
+from rsdet.training.distributed import joined
+from rsdet.training.init_weights import SCRATCH, Start
+from rsdet.training.trainer import Trainer, assigner_for
 from rsdet.training.validation import validate
 
 log = logging.getLogger(__name__)
@@ -79,14 +79,14 @@ def train(
     with joined(device) as team:
         check_writable(folder.model)
         parts = TrainingData.load(as_list(data), LabelSource(dataset, labels, class_field, aoi), classes, resolved)
-        library = SceneLibrary(parts.training, parts.classes, resolved.bands, resolved.gsd_range_m)
+        library = SceneCache(parts.training, parts.classes, resolved.bands, resolved.gsd_range_m)
         coarsest_m = coarsest_gsd(parts.validation)
         if not (resuming or resolved.gsd_range_m or resolved.recipe) and (
             better := library.better_gsd_range(coarsest_m)
         ):
             log.info("To suit the objects' size, the model is made for pixels of %g to %g m.", *better)
             resolved = replace(resolved, gsd_range_m=better)
-            library = SceneLibrary(parts.training, parts.classes, resolved.bands, better)
+            library = SceneCache(parts.training, parts.classes, resolved.bands, better)
         if not sum(len(scene.targets.labels) for scene in library.scenes):
             raise LabelError(
                 f"{parts.training[0].path} has no usable object to learn from; label some, or widen --aoi."
@@ -104,7 +104,7 @@ def train(
             )
             info = _describe(start, parts, library, resolved, terms)
             gsd_range_m = resolved.gsd_range_m or library.gsd_range(coarsest_m)
-            info = replace(info, gsd_range_m=gsd_range_m, taught_by_fit=teaching_for(detector, resolved).by_fit)
+            info = replace(info, gsd_range_m=gsd_range_m, taught_by_fit=assigner_for(detector, resolved).by_fit)
             if resume and folder.read_settings() != (resolved, info):
                 raise TrainingError(f"{folder.path} stopped before its first checkpoint; give its first command again.")
         validation = parts.unseen_by(info.training_scenes)
@@ -141,11 +141,11 @@ def _steps(crops: CropSampler, epochs: float | None) -> int:
 
 
 def _describe(
-    start: Start, parts: TrainingData, library: SceneLibrary, settings: TrainingSettings, terms: str | None
+    start: Start, parts: TrainingData, library: SceneCache, settings: TrainingSettings, terms: str | None
 ) -> ModelInfo:
     labelled = [(scene, dataset.split) for dataset in parts.training for scene in dataset.scenes]
     with ThreadPoolExecutor(torch.get_num_threads()) as readers:
-        records = tuple(readers.map(lambda pair: identity.record(*pair), labelled))
+        records = tuple(readers.map(lambda pair: leakage.record(*pair), labelled))
     info = start.info or ModelInfo(start.architecture, tuple(parts.classes.names))
     inherited = f"starting weights: {info.terms.removeprefix('starting weights: ')}" if start.info else None
     return replace(
@@ -170,7 +170,7 @@ def _check_same_run(
 ) -> None:
     known = {(record.name, record.area) for record in info.training_scenes}
     scenes = [scene for dataset in parts.training for scene in dataset.scenes]
-    if not all({(scene.name, None), (scene.name, identity.recorded_area(scene))} & known for scene in scenes):
+    if not all({(scene.name, None), (scene.name, leakage.recorded_area(scene))} & known for scene in scenes):
         raise TrainingError(
             f"{folder.path} was started on other scenes or areas; give the same, or start a new run with --from."
         )
@@ -182,7 +182,7 @@ def _check_same_run(
         )
 
 
-def _report(parts: TrainingData, library: SceneLibrary, validation: Sequence[Dataset], folder: RunFolder) -> None:
+def _report(parts: TrainingData, library: SceneCache, validation: Sequence[Dataset], folder: RunFolder) -> None:
     names = parts.classes
     for dataset in parts.training:
         others = [place for scene in dataset.scenes for place in scene.places[[n not in names for n in scene.classes]]]

@@ -12,17 +12,17 @@ from rsdet.checkpoints.model_file import open_model, save_model
 from rsdet.classes import ClassList
 from rsdet.datasets.labelled import Dataset
 from rsdet.datasets.layouts import LAYOUTS
-from rsdet.detection.engine import Engine
+from rsdet.detection.pipeline import Engine
 from rsdet.detection.predictor import Predictor
-from rsdet.ensembles.calibrating import FEWEST_DETECTIONS
+from rsdet.ensembles.calibrate import FEWEST_DETECTIONS
 from rsdet.errors import LabelError
-from rsdet.evaluation.candidates import LOWEST_SCORE, Candidate, Comparison
-from rsdet.evaluation.matching import Truth, best_overlaps
+from rsdet.evaluation.inputs import LOWEST_SCORE, Candidate, Comparison
+from rsdet.evaluation.matching import GroundTruth, best_overlaps
+from rsdet.evaluation.metrics import Scores
 from rsdet.evaluation.predictions import predict_scenes
 from rsdet.evaluation.results import Results
-from rsdet.evaluation.scores import Scores
-from rsdet.files import staged
-from rsdet.training.folder import RunFolder
+from rsdet.support.files import staged
+from rsdet.training.artifacts.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def validate(folder: RunFolder, datasets: Sequence[Dataset], fit_px: int | None,
         draft.write_text(json.dumps(summary, indent=1, ensure_ascii=False), "utf-8")
 
 
-def _pooled(comparisons: Sequence[Comparison], classes: ClassList) -> tuple[Results, Truth]:
+def _pooled(comparisons: Sequence[Comparison], classes: ClassList) -> tuple[Results, GroundTruth]:
     """Several datasets as one. Each still counts only for the classes that it labels."""
     found, truth, first_scene = [], [], 0
     for scenes, own, objects, _ in comparisons:
@@ -66,4 +66,4 @@ def _pooled(comparisons: Sequence[Comparison], classes: ClassList) -> tuple[Resu
         truth.append((objects.scene + first_scene, labels[objects.label], objects.quads, objects.ignored))
         first_scene += len(scenes)
     found_columns, truth_columns = (map(np.concatenate, zip(*rows, strict=True)) for rows in (found, truth))
-    return Results(classes.names, *found_columns), Truth(*truth_columns)
+    return Results(classes.names, *found_columns), GroundTruth(*truth_columns)

@@ -1,0 +1,13 @@
+"""What a model file keeps of each scene that it was trained on."""
+
+from typing import NamedTuple
+
+
+class SceneRecord(NamedTuple):
+    name: str
+    split: str | None
+    sketch: str | None  # a 64-bit hash of the picture, in hexadecimal
+    area: str | None = None  # the part trained on, if not all: WKT, in shares of the width and height
+    # For a raster on the map: a hash of its position, too short to give that away, and one of its middle pixels.
+    place: str | None = None
+    digest: str | None = None

@@ -1,0 +1,1 @@
+"""`rsdet.split`: large scenes to tiles."""

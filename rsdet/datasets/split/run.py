@@ -1,0 +1,208 @@
+"""`rsdet.split`: cuts scenes and their labels into tiles, laid out as mmrotate expects."""
+
+import logging
+import os
+from collections import Counter, deque
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import shapely
+from tqdm import tqdm
+
+from rsdet.datasets.division import cut_in_two, validation_scenes
+from rsdet.datasets.formats import dota
+from rsdet.datasets.labelled import Dataset, LabelledScene, objects_on_image
+from rsdet.datasets.loading import LABELLED_THROUGHOUT, LabelSource, splits_of, unwrapped
+from rsdet.datasets.split.windows import ObjectIndex, SplitWindow, Windowing
+from rsdet.datasets.split.writer import Cutter, is_plain_picture, write_png
+from rsdet.errors import LabelError, OutputError, SettingsError
+from rsdet.imagery.sources import limit_block_cache, open_raster
+from rsdet.imagery.tiles import Tile
+from rsdet.support.files import PathLike, as_list, file_name_part, staged_folder, writing
+from rsdet.support.threads import usable_cores
+
+log = logging.getLogger(__name__)
+
+PRESETS = {"single": Windowing(1024, 200), "multi": Windowing(1024, 500, (0.5, 1, 1.5))}
+COUNTS = (
+    "scenes", "tiles", "tiles_with_objects", "empty_tiles", "windows_skipped",
+    "objects", "objects_in_tiles", "objects_in_no_tile", "objects_skipped",
+)  # fmt: skip
+_FORMATS = ("auto", "png", "tif")
+_CACHE_BYTES_PER_WORKER = 256 << 20
+_WRITES_IN_FLIGHT = 8
+
+
+def split(
+    data: PathLike | Sequence[PathLike],
+    out: PathLike,
+    *,
+    dataset: str | None = None,
+    labels: PathLike | None = None,
+    class_field: str | None = None,
+    aoi: PathLike | None = None,
+    preset: str = "single",
+    tile: int | None = None,
+    overlap: int | None = None,
+    scales: Sequence[float] | None = None,
+    val: float | None = None,
+    format: str = "auto",
+    seed: int = 0,
+    workers: int | None = None,
+    progress: bool = False,
+) -> dict[str, int]:
+    """Writes the tiles of every split of a dataset under the new folder `out`, and returns `COUNTS`."""
+    if preset not in PRESETS or format not in _FORMATS:
+        raise SettingsError(f"--preset is one of {', '.join(PRESETS)}, and --format one of {', '.join(_FORMATS)}.")
+    if (val is not None and not 0 < val < 1) or (workers is not None and workers < 1):
+        raise SettingsError("--val is a share between 0 and 1, such as 0.2, and --workers is at least 1.")
+    base = PRESETS[preset]
+    if overlap is None:
+        overlap = base.overlap if tile is None else tile * base.overlap // base.tile
+    windowing = Windowing(base.tile if tile is None else tile, overlap, scales or base.scales)
+    folder = Path(out)
+    with writing(folder):
+        if folder.exists() and any(folder.iterdir()):
+            raise OutputError(
+                f"{out} is not empty, and old tiles would mix with new; choose another folder, or empty it."
+            )
+    datasets = _load(as_list(data), LabelSource(dataset, labels, class_field, aoi))
+    if labels and not aoi:
+        log.info(LABELLED_THROUGHOUT)
+    if val and len(datasets) > 1:
+        raise SettingsError(
+            f"{as_list(data)[0]} is divided already; name its training folder alone, or leave --val out."
+        )
+    workers = workers or min(usable_cores(), 16)
+
+    totals: Counter[str] = Counter()
+    with (
+        staged_folder(folder) as draft,
+        limit_block_cache(workers * _CACHE_BYTES_PER_WORKER),
+        ThreadPoolExecutor(workers) as writers,
+        ThreadPoolExecutor(workers) as readers,
+    ):
+        try:
+            for source in datasets:
+                scenes = source.with_images()
+                for name, count in Counter(scene.name.casefold() for scene in scenes).most_common(1):
+                    if count > 1:
+                        raise LabelError(f"{count} scenes are named {name}, and so would their tiles be; rename them.")
+                held_out = validation_scenes(scenes, val, seed) if val else None
+                job = _Job(source, draft, windowing, format, val, held_out, writers)
+                done = readers.map(job.split_scene, scenes)
+                for counts in tqdm(done, source.split, len(scenes), unit="scene", disable=None if progress else True):
+                    totals.update(counts)
+                source.skipped.report()
+        finally:
+            readers.shutdown(cancel_futures=True)
+        if not totals["tiles"]:
+            raise LabelError(
+                f"{datasets[0].path} gives no tiles, as every window is blank or outside --aoi; check the images."
+            )
+        classes = dict.fromkeys(name for source in datasets for name in source.classes)
+        if classes:
+            (draft / "classes.txt").write_text("".join(f"{dota.one_word(name)}\n" for name in classes), "utf-8")
+        if skipped := "".join(source.skipped.as_text() for source in datasets):
+            (draft / "skipped.txt").write_text(skipped, "utf-8")
+    return {name: totals[name] for name in COUNTS}
+
+
+def _load(paths: list[PathLike], source: LabelSource) -> list[Dataset]:
+    if source.labels:
+        return source.load(paths, ())
+    for path in filter(lambda path: not os.path.exists(path), paths):
+        raise LabelError(f"{path} does not exist; check the path.")
+    if all(Path(path).is_file() and Path(path).suffix.lower() not in (".json", ".yaml", ".yml") for path in paths):
+        scenes = [LabelledScene.of(Path(path).stem, Path(path), []) for path in paths]
+        return [Dataset(Path(paths[0]), "dota", None, scenes, [], has_labels=False)]
+    if len(paths) > 1:
+        raise SettingsError("Several datasets cannot share one output; split one at a time.")
+    names = list(splits_of(unwrapped(Path(paths[0]))))
+    if {"train", "val"} <= set(names):
+        names = [name for name in names if name != "trainval"]  # the same scenes again
+    return [dataset for name in names for dataset in source.load(paths, [name])] or source.load(paths, ())
+
+
+@dataclass(frozen=True)
+class _Job:
+    source: Dataset
+    out: Path
+    windowing: Windowing
+    format: str
+    val: float | None
+    held_out: set[str] | None
+    writers: ThreadPoolExecutor
+
+    def split_scene(self, labelled: LabelledScene) -> Counter[str]:
+        counts = Counter(scenes=1, objects=len(labelled.quads))
+        with open_raster(str(labelled.image)) as raster:
+            scene = objects_on_image(labelled, raster.width, raster.height, self.source.skipped)
+            if scene.area is not None:  # the tiles show nothing outside it
+                scene = scene.keep(shapely.intersects_xy(scene.area, *scene.quads.mean(1).T))
+            cutter, index = Cutter(raster, str(scene.image), scene.area), ObjectIndex(scene.quads)
+            as_png = self.format != "tif" and is_plain_picture(raster)
+            if self.format == "png" and (raster.count not in (1, 3) or raster.dtypes[0] != "uint8"):
+                raise SettingsError(
+                    f"{scene.image} is not 8-bit grey or RGB, so PNG would lose values; leave --format out."
+                )
+            placed = np.zeros(len(scene.quads), bool)
+            writes: deque[Future[None]] = deque()
+            for folder, window in self._windows(scene, raster.width, raster.height, counts):
+                size, part = window
+                # An object may hang over the scene's edge, but not over the cut between train and val.
+                right = part.x + (size if part.bounds[2] == raster.width else part.width)
+                bottom = part.y + (size if part.bounds[3] == raster.height else part.height)
+                objects, truncated = index.within((part.x, part.y, right, bottom))
+                wanted = scene.area is None or scene.area.intersects(shapely.box(*part.bounds))
+                cut = cutter.read(part) if wanted else None
+                if cut is None or (not len(objects) and cutter.is_blank(cut)):
+                    counts["windows_skipped"] += 1
+                    continue
+                # The held-out part of a scene has a name of its own, or `eval` would take it for training data.
+                held_out_part = "-val" if self.val and self.held_out is None and folder.name == "val" else ""
+                name = f"{file_name_part(scene.name)}{held_out_part}__{size}__{part.x}___{part.y}"
+                if as_png or self.format == "png":
+                    write = self.writers.submit(
+                        write_png, cut.values.transpose(1, 2, 0), size, folder / "images" / f"{name}.png"
+                    )
+                else:
+                    write = self.writers.submit(cutter.write_geotiff, cut, size, folder / "images" / f"{name}.tif")
+                writes.append(write)
+                if self.source.has_labels:
+                    quads = scene.quads[objects] - (part.x, part.y)
+                    text = dota.format_lines(
+                        quads, scene.classes[objects], np.where(truncated, 2, scene.difficult[objects])
+                    )
+                    (folder / "annfiles" / f"{name}.txt").write_text(text, "utf-8")
+                placed[objects] = True
+                counts.update(["tiles", "tiles_with_objects" if len(objects) else "empty_tiles"])
+                if len(writes) > _WRITES_IN_FLIGHT:
+                    writes.popleft().result()
+            for write in writes:
+                write.result()
+        self.source.skipped.add("objects that fit no tile", *scene.places[~placed])
+        counts.update(objects_in_tiles=int(placed.sum()), objects_in_no_tile=int((~placed).sum()))
+        counts.update(objects_skipped=len(labelled.quads) - len(scene.quads))
+        return counts
+
+    def _windows(
+        self, scene: LabelledScene, width: int, height: int, counts: Counter[str]
+    ) -> list[tuple[Path, SplitWindow]]:
+        """Each window with its split's folder, from the top down, which is how files are laid out."""
+        regions = {self.source.split or "": Tile(0, 0, width, height)}
+        if self.held_out is not None:
+            regions = {"val" if scene.name in self.held_out else "train": Tile(0, 0, width, height)}
+        elif self.val:
+            regions = cut_in_two(scene, width, height, self.val)
+        placed = []
+        for name, region in regions.items():
+            for inner in ("images", "annfiles")[: 1 + self.source.has_labels]:
+                (self.out / name / inner).mkdir(parents=True, exist_ok=True)
+            windows, mostly_padding = self.windowing.windows(region)
+            counts["windows_skipped"] += mostly_padding
+            placed += [(self.out / name, window) for window in windows]
+        return sorted(placed, key=lambda pair: (pair[1].part.bounds[3], pair[1].part.x))

@@ -1,0 +1,149 @@
+"""`rsdet.ensemble`: fuses results that were saved earlier, by rsdet or by other tools."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from geopandas import GeoDataFrame
+from pyproj import CRS, Transformer
+
+from rsdet.classes import ClassList
+from rsdet.datasets.labelled import LabelledScene, Skipped, minimum_rectangles, outlines
+from rsdet.datasets.layouts import LAYOUTS
+from rsdet.detection.fusion import UNCALIBRATED_WARNING, as_member, check_merge, fuse_members, member_calibrations
+from rsdet.errors import LabelError, OutputError, SettingsError
+from rsdet.evaluation.results import Results, SavedResults, read_saved
+from rsdet.evaluation.submission import write_submission
+from rsdet.geometry.boxes import corners, from_corners
+from rsdet.geometry.detections import Detections
+from rsdet.imagery.ground import PIXELS_AS_MAP, Geodesy, Points
+from rsdet.imagery.sources import scene_stem
+from rsdet.outputs.features import features
+from rsdet.outputs.layers import check_layer_path, write_layer
+from rsdet.support.files import PathLike, as_list, check_writable
+
+log = logging.getLogger(__name__)
+
+
+def ensemble(
+    results: Sequence[PathLike],
+    out: PathLike | None = None,
+    *,
+    calibration: Sequence[PathLike] | None = None,
+    uncalibrated: bool = False,
+    merge: str = "auto",
+    min_score: float = 0,
+) -> GeoDataFrame:
+    """Calibrates each of `results` (layers, or folders or zips of Task1 files), pools them and applies NMS.
+
+    The layer is in the first member's CRS. `out` may also be a .zip of Task1 files, for results in pixels.
+    """
+    sources = as_list(results)
+    if len(sources) < 2:
+        raise SettingsError("An ensemble needs at least two results; name them all.")
+    check_merge(merge)
+    names = list(map(str, sources))
+    calibrations = member_calibrations(names, as_list(calibration or []), [None] * len(names), uncalibrated)
+    skipped = Skipped()
+    members = [read_saved(source, skipped) for source in sources]
+    skipped.report()
+    crs = _shared_crs(members)
+    as_task1 = out is not None and Path(out).suffix.lower() == ".zip"
+    if out is not None:
+        if as_task1 and crs:
+            raise OutputError(
+                f"{out} would hold pixels, and these results are on the map; write a layer such as .gpkg."
+            )
+        if not as_task1:
+            check_layer_path(Path(out))
+        check_writable(Path(out), sources)
+    if uncalibrated:
+        log.warning(UNCALIBRATED_WARNING)
+
+    classes = ClassList(name for member in members for name in member.found.classes)
+    scenes, scene_of = _scenes(members, on_map=crs is not None)
+    quads = np.concatenate([_reproject(member.found.quads, member.crs, crs) for member in members])
+    pool = Detections.join(
+        [
+            as_member(_unplaced(member.found), member.found.classes, classes, own)
+            for member, own in zip(members, calibrations, strict=True)
+        ]
+    )
+    kept = [np.zeros(0, int)]
+    for own in np.split(np.argsort(scene_of, kind="stable"), np.bincount(scene_of).cumsum()[:-1]):
+        if len(own):
+            chosen, fused_quads = _fuse_scene(pool[torch.from_numpy(own)], quads[own], crs, merge == "vote")
+            quads[own[chosen]] = fused_quads
+            kept.append(own[chosen])
+    fused = Results(classes.names, scene_of, pool.labels.numpy(), pool.scores.numpy(), quads).keep(np.concatenate(kept))
+    fused = fused.keep(fused.score >= min_score)
+
+    fields = {"class": np.array(classes.names, object)[fused.label], "score": fused.score.round(6)}
+    layer = features(fused.quads, fields, np.array(scenes, object)[fused.scene], crs)
+    if crs is None:
+        pixel_size = next((member.pixel_size for member in members if member.names), 1)
+        layer[["length_px", "width_px"]] = (layer[["length_px", "width_px"]] / pixel_size).round(2)
+    if out is not None and as_task1:
+        named = [LabelledScene.of(scene_stem(name), None, []) for name in scenes]
+        write_submission(Path(out), replace(fused, quads=fused.quads * PIXELS_AS_MAP), named, LAYOUTS["layer"])
+    elif out is not None:
+        write_layer(layer, Path(out))
+    return layer
+
+
+def _unplaced(found: Results) -> Detections:
+    """Boxes come later, scene by scene, in a plane that suits each."""
+    return Detections(torch.zeros(len(found.score), 0), torch.tensor(found.score), torch.tensor(found.label))
+
+
+def _fuse_scene(pool: Detections, quads: Points, crs: CRS | None, vote: bool) -> tuple[np.ndarray, Points]:
+    plane = None
+    if crs:  # a conformal one, in which a box on the ground is a rectangle
+        longitude, latitude = Geodesy(crs).degrees(quads[0, 0])
+        plane = CRS(proj="stere", lon_0=longitude, lat_0=latitude, datum="WGS84")
+    flat = _reproject(quads, crs, plane)
+    boxes = from_corners(torch.from_numpy(minimum_rectangles(outlines(flat))))
+    kept, voted = fuse_members(replace(pool, boxes=boxes), vote=vote)
+    return kept.numpy(), _reproject(corners(voted).numpy(), plane, crs) if vote else quads[kept.numpy()]
+
+
+def _reproject(points: Points, source: CRS | None, target: CRS | None) -> Points:
+    if source is None or target is None or source == target or not points.size:
+        return points
+    return np.stack(Transformer.from_crs(source, target, always_xy=True).transform(points[..., 0], points[..., 1]), -1)
+
+
+def _shared_crs(members: Sequence[SavedResults]) -> CRS | None:
+    filled = [member for member in members if len(member.found.score)] or members
+    placed, unplaced = ([member for member in filled if bool(member.crs) == on_map] for on_map in (True, False))
+    if placed and unplaced:
+        raise LabelError(
+            f"{placed[0].source} is on the map and {unplaced[0].source} is in pixels; fuse results of one kind."
+        )
+    return filled[0].crs
+
+
+def _scenes(members: Sequence[SavedResults], on_map: bool) -> tuple[list[str], np.ndarray]:
+    """Scenes are fused apart, as they may be different dates. Their names, and each detection's."""
+    filled = [member for member in members if member.names]
+    if all(len(member.names) == 1 for member in filled) and (on_map or not all(member.names[0] for member in filled)):
+        name = next((member.names[0] for member in filled if member.names[0]), "")
+        return [name], np.zeros(sum(len(member.found.score) for member in members), int)
+    keys = [[scene_stem(name).casefold() for name in member.names] for member in filled]
+    for member, own in zip(filled, keys, strict=True):
+        if len(filled) > 1 and not any(set(own) & set(other) for other in keys if other is not own):
+            raise LabelError(
+                f"{member.source} has scenes such as {member.names[0]}, and shares none with the other results; "
+                "run the members on the same images, or give a layer a matching `scene` field."
+            )
+    index: dict[str, tuple[int, str]] = {}
+    numbers = [
+        np.array([index.setdefault(key, (len(index), name))[0] for key, name in zip(own, member.names, strict=True)])[
+            member.found.scene
+        ]
+        for member, own in zip(filled, keys, strict=True)
+    ]
+    return [name for _, name in index.values()], np.concatenate(numbers)

@@ -1,0 +1,67 @@
+"""What went wrong, at each class's best score threshold: as a layer, and as a confusion matrix."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rsdet.datasets.labelled import LabelledScene
+from rsdet.errors import OutputError
+from rsdet.evaluation.matching import best_overlaps
+from rsdet.evaluation.metrics import HIT, IGNORED, Scores
+from rsdet.imagery.ground import PIXELS_AS_MAP
+from rsdet.imagery.scene import Scene
+
+
+def confusion_matrix(scores: Scores) -> NDArray[np.intp]:
+    """Rows are labels and columns detections; the last of each is the background."""
+    counted = scores.confident() & (scores.outcome != IGNORED)
+    found, truth, hit = scores.found.keep(counted), scores.truth, scores.outcome[counted] == HIT
+    background, missed = len(found.classes), scores.missed()
+    # A false alarm that lies on a missed object of another class is that object, misnamed.
+    target, _ = best_overlaps(found, truth, same_class=False)
+    candidates = np.flatnonzero(~hit & np.isin(target, missed))
+    candidates = candidates[np.argsort(-found.score[candidates])]
+    misnamed = candidates[np.unique(target[candidates], return_index=True)[1]]
+    misnamed = misnamed[truth.label[target[misnamed]] != found.label[misnamed]]
+    row = np.where(hit, found.label, background)
+    row[misnamed] = truth.label[target[misnamed]]
+    matrix = np.zeros((background + 1, background + 1), np.intp)
+    np.add.at(matrix, (row, found.label), 1)
+    np.add.at(matrix[:, background], truth.label[np.setdiff1d(missed, target[misnamed])], 1)
+    return matrix
+
+
+def write_errors(path: Path, scores: Scores, scenes: Sequence[LabelledScene]) -> None:
+    """Hits and false alarms have the detection's shape, and misses the label's."""
+    from rsdet.outputs.features import combine, features  # GeoPandas is slow to import
+    from rsdet.outputs.layers import write_layer
+
+    counted, missed = scores.confident() & (scores.outcome != IGNORED), scores.missed()
+    found, truth = scores.found.keep(counted), scores.truth
+    nothing = np.full(len(missed), np.nan)
+    outcomes = np.where(scores.outcome[counted] == HIT, "hit", "false alarm")
+    table = {
+        "outcome": np.concatenate([outcomes, ["miss"] * len(missed)]).astype(object),
+        "class": np.array(found.classes, object)[np.concatenate([found.label, truth.label[missed]])],
+        "score": np.concatenate([found.score, nothing]),
+        "iou": np.concatenate([np.where(scores.target >= 0, scores.iou, np.nan)[counted].round(3), nothing]),
+    }
+    quads, scene_of = (
+        np.concatenate([found.quads, truth.quads[missed]]),
+        np.concatenate([found.scene, truth.scene[missed]]),
+    )
+    layers = []
+    for index, scene in enumerate(scenes):
+        own, ground = scene_of == index, None
+        if scene.image:
+            with Scene(str(scene.image)) as raster:
+                ground = raster.ground
+        on_map = ground.to_map(quads[own]) if ground else quads[own] * PIXELS_AS_MAP
+        layers.append(features(on_map, {name: values[own] for name, values in table.items()}, scene.name, ground))
+    if len({layer.crs is None for layer in layers}) > 1:
+        raise OutputError(
+            f"{path} cannot hold both scenes that are on the map and scenes that are not; score them apart."
+        )
+    write_layer(combine(layers), path)

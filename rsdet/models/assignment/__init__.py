@@ -1,0 +1,1 @@
+"""Which anchors and RoIs stand for which objects in training."""

@@ -1,0 +1,1 @@
+"""Networks from an image to four feature maps."""

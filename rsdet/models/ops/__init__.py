@@ -1,0 +1,1 @@
+"""Operators that PyTorch lacks, or runs slowly on a CPU."""

@@ -1,0 +1,1 @@
+"""Files, text, threads, hardware and pixel arrays: what every package needs."""

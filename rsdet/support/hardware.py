@@ -1,0 +1,73 @@
+"""Which device and precision to compute in, and the CPU made ready for it."""
+
+import ctypes
+import os
+import platform
+
+import torch
+
+from rsdet.errors import SettingsError
+from rsdet.support.threads import usable_cores
+
+PRECISIONS = ("auto", "fp32", "bf16", "fp16", "int8")
+_FLOATS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    if (name := name.strip().lower()) == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        torch.zeros(1, device=name).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise SettingsError(f"The device {name!r} is not available here; use --device auto or cpu.") from error
+    return torch.device(name)
+
+
+def each_device(device: torch.device) -> list[torch.device]:
+    """`cuda` without a number is every visible GPU."""
+    if device.type == "cuda" and device.index is None:
+        return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    return [device]
+
+
+def check_precision(name: str) -> str:
+    if name.strip().lower() not in PRECISIONS:
+        raise SettingsError(f"--precision cannot be {name!r}; choose from {', '.join(PRECISIONS)}.")
+    return name.strip().lower()
+
+
+def choose_precision(name: str, device: torch.device) -> str:
+    """`auto` takes 16 bits only where the hardware has them: emulated, they are slower than fp32."""
+    name = check_precision(name)
+    if name == "int8" and (device.type != "cpu" or platform.machine().lower() not in ("x86_64", "amd64")):
+        raise SettingsError("--precision int8 runs on x86 CPUs only; leave it out or, on one, add --device cpu.")
+    if name != "auto":
+        return name
+    return "fp16" if device.type == "cuda" else "bf16" if has_bf16(device) else "fp32"
+
+
+def float_type(precision: str, device: torch.device) -> torch.dtype:
+    """Under int8, the layers that are left run as they would by default."""
+    return _FLOATS[choose_precision("auto", device) if precision == "int8" else precision]
+
+
+def has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(False)
+    return device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
+
+
+def prepare_cpu() -> None:
+    """PyTorch counts the host's cores, though a container may be allowed only a few."""
+    if torch.get_num_threads() > 1 and (allowed := usable_cores()) < torch.get_num_threads():
+        torch.set_num_threads(allowed)
+    # PyTorch keeps a oneDNN kernel for each count of RoIs that it meets; its default 1,024 add 600 MB to a long scene.
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "256")
+    # Left alone, glibc hands freed tensors back to the kernel, which must clear fresh pages for the next.
+    # Those over 128 MB, which is more than any map of a usual tile, still go back: kept, they fragment the heap.
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 128 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        libc.mallopt(_M_ARENA_MAX, 1)  # other threads' arenas obey neither

@@ -1,0 +1,71 @@
+"""From DATA to the part that is trained on and the part that is validated on."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from rsdet.checkpoints.scene_record import SceneRecord
+from rsdet.classes import ClassList
+from rsdet.datasets.holdout import hold_out, near_its_labels
+from rsdet.datasets.labelled import Dataset
+from rsdet.datasets.leakage import TrainingScenes
+from rsdet.datasets.loading import LabelSource, splits_of, unwrapped
+from rsdet.errors import LabelError, SettingsError
+from rsdet.support.files import PathLike
+from rsdet.training.config.settings import TrainingSettings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    training: list[Dataset]
+    validation: list[Dataset]
+    classes: ClassList
+
+    @classmethod
+    def load(
+        cls, data: Sequence[PathLike], source: LabelSource, wanted: Sequence[str] | None, settings: TrainingSettings
+    ) -> Self:
+        datasets = source.load(data, ("train", "trainval"))
+        classes = _classes(datasets, wanted)
+        if source.labels and not source.aoi:
+            log.info("Without --aoi, only the ground near the labels is used.")
+            datasets = [replace(own, scenes=[near_its_labels(scene) for scene in own.scenes]) for own in datasets]
+        training, validation = [], list[Dataset]()
+        for path, dataset in zip(data, datasets, strict=False):
+            # A test split is never used, nor a val split that is part of a benchmark's trainval.
+            has_own = not source.labels and dataset.split == "train" and "val" in splits_of(unwrapped(Path(path)))
+            own = source.load([path], ("val",))[0] if has_own else None
+            own = replace(own, scenes=own.with_images()) if own and own.has_labels else None
+            kept, held_out = hold_out(dataset, 0 if own else settings.val, settings.seed)
+            training.append(kept)
+            validation += filter(None, [own or held_out])
+        return cls(training, validation, classes)
+
+    def unseen_by(self, records: Sequence[SceneRecord]) -> list[Dataset]:
+        """The validation data, less what a model or its start was trained on."""
+        known, unseen = TrainingScenes(records), []
+        for dataset in self.validation:
+            scenes = [part for scene in dataset.scenes if (part := known.unseen_part(scene, dataset.split))]
+            if len(scenes) < len(dataset.scenes):
+                seen = len(dataset.scenes) - len(scenes)
+                log.warning(
+                    "Not validated on, as the starting model has seen them: %d scenes of %s.", seen, dataset.path
+                )
+            unseen += [replace(dataset, scenes=scenes)] if scenes else []
+        return unseen
+
+
+def _classes(datasets: Sequence[Dataset], wanted: Sequence[str] | None) -> ClassList:
+    for dataset in datasets:
+        if not dataset.has_labels:
+            raise LabelError(f"{dataset.path} has images and no labels; add them, or give a layer with --labels.")
+    present = ClassList(name for dataset in datasets for scene in dataset.scenes for name in scene.classes)
+    for name in wanted or ():
+        if name not in present:
+            raise SettingsError(f"The labels have no {name!r}; their classes are {', '.join(present.names)}.")
+    declared = [name for dataset in datasets for name in dataset.classes if name in present]
+    return ClassList(wanted or [*declared, *present.names])
