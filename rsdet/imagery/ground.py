@@ -1,5 +1,6 @@
 """Where a raster's pixels lie on the map, and how large they are on the ground."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -53,10 +54,14 @@ class Geodesy:
 class Georeference:
     """A raster's georeferencing: its geotransform, else its GCPs, else its RPCs, as GDAL ranks them.
 
-    With none of them, map coordinates are pixels with y negated.
+    With none of them, map coordinates are pixels with y negated. `crs` and `pixel_size`, the width of a pixel
+    in metres, stand in for what the raster does not state.
     """
 
-    def __init__(self, raster: DatasetReader, crs: str | None = None) -> None:
+    def __init__(self, raster: DatasetReader, crs: str | None = None, pixel_size: float | None = None) -> None:
+        if pixel_size is not None and not 0 < pixel_size < math.inf:
+            raise SettingsError(f"--pixel-size is {pixel_size:g}; give the width of a pixel in metres, above 0.")
+        self._pixel_size = pixel_size
         self._size = np.array([raster.width, raster.height], float)
         self._affine = np.array(raster.transform).reshape(3, 3)[:2]
         gcps, gcp_crs = raster.gcps
@@ -113,10 +118,33 @@ class Georeference:
         return self.to_map(np.linspace(corners, np.roll(corners, -1, 0), 16, endpoint=False, axis=1).reshape(-1, 2))
 
     @cached_property
+    def metres_per_unit(self) -> float | None:
+        """The length of one map unit, for a raster that has no CRS and was told its pixel size."""
+        if self.crs or not self._pixel_size:
+            return None
+        return self._pixel_size / math.dist(*self.to_map(self._size / 2 + [[0, 0], [1, 0]]))
+
+    @property
+    def unit(self) -> str:
+        """Of the distances that `between` gives."""
+        return "m" if self.crs or self._pixel_size else "px"
+
+    def between(self, start: Points, end: Points) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """From map points, the azimuth in degrees clockwise from north (without a CRS, from up), and the distance."""
+        if self.crs:
+            return Geodesy(self.crs).between(start, end)
+        if self.metres_per_unit:
+            step = (end - start) * self.metres_per_unit
+        else:
+            step = (self.to_pixels(end) - self.to_pixels(start)) * PIXELS_AS_MAP
+        east, north = np.moveaxis(step, -1, 0)
+        return np.degrees(np.arctan2(east, north)), np.hypot(east, north)
+
+    @cached_property
     def pixel_axes_m(self) -> NDArray[np.float64] | None:
         """Columns: one pixel right and one down at the raster's centre, in metres east and south."""
-        if self.crs is None:
+        if self.unit != "m":
             return None
         centre = np.tile(self._size / 2, (2, 1))
-        azimuth, distance = Geodesy(self.crs).between(self.to_map(centre), self.to_map(centre + np.eye(2)))
+        azimuth, distance = self.between(self.to_map(centre), self.to_map(centre + np.eye(2)))
         return np.array([np.sin(np.radians(azimuth)), -np.cos(np.radians(azimuth))]) * distance

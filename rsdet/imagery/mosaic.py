@@ -33,9 +33,16 @@ class Mosaic:
     names: list[str]
     frames: NDArray[np.object_] | None = None  # the sheets' outlines, in the mosaic's pixels
 
-    def open(self, bands: Sequence[int] | None, crs: str | None) -> Scene:
+    def open(
+        self,
+        bands: Sequence[int] | None = None,
+        crs: str | None = None,
+        *,
+        pixel_size: float | None = None,
+        radar: bool = False,
+    ) -> Scene:
         name = None if self.frames is None else f"{len(self.names):,} sheets from {self.names[0]}"
-        return Scene(self.source, bands=bands, crs=crs, name=name)
+        return Scene(self.source, bands=bands, crs=crs, pixel_size=pixel_size, radar=radar, name=name)
 
     def sheet_at(self, pixels: Points) -> NDArray[np.object_]:
         """The name of the sheet under each point, or nearest to it."""

@@ -28,9 +28,16 @@ class Scene:
     """Use as a context manager, and from one thread at a time."""
 
     def __init__(
-        self, source: str, *, bands: Sequence[int] | None = None, crs: str | None = None, name: str | None = None
+        self,
+        source: str,
+        *,
+        bands: Sequence[int] | None = None,
+        crs: str | None = None,
+        pixel_size: float | None = None,
+        radar: bool = False,
+        name: str | None = None,
     ) -> None:
-        self.source = source
+        self.source, self.radar = source, radar
         self.name = name or display_name(source)
         self.raster = open_raster(source)
         self.width: int = self.raster.width
@@ -38,7 +45,7 @@ class Scene:
         try:
             with reading(source):
                 self.bands = choose_bands(self.raster, bands)
-                self.ground = Georeference(self.raster, crs)
+                self.ground = Georeference(self.raster, crs, pixel_size)
         except BaseException:
             self.raster.close()
             raise

@@ -53,7 +53,7 @@ class SceneView:
             shear = float(axes[:, 0] @ axes[:, 1]) / area
             self._shear = shear if abs(shear) > _TOLERANCE else 0.0
         elif gsd_m:
-            raise SettingsError(f"{scene.name} has no known pixel size, so --gsd cannot apply; leave it out.")
+            raise SettingsError(f"{scene.name} has no known pixel size, so --gsd cannot apply; add --pixel-size.")
         size = np.array([scene.width, scene.height])
         scaled = np.maximum((size * zoom * scale).round(), 1)
         self._zoom = scaled / size

@@ -18,7 +18,9 @@ from rasterio.vrt import WarpedVRT
 from rasterio.warp import Resampling, reproject
 
 import rsdet
-from rsdet.errors import RasterError
+from rsdet.errors import RasterError, SettingsError
+from rsdet.imagery.scene import Scene
+from rsdet.imagery.view import SceneView
 
 FOOT = 1200 / 3937
 
@@ -222,3 +224,20 @@ def test_a_long_object_centred_in_the_aoi_comes_out_whole(tmp_path):
     geopandas.GeoSeries([spot], crs=UTM["crs"]).to_file(tmp_path / "aoi.gpkg")
     (length_m,) = rsdet.detect(scene, model=BlobDetector(), aoi=tmp_path / "aoi.gpkg").length_m
     assert length_m == pytest.approx(175, abs=1)
+
+
+@pytest.mark.parametrize("placing", [{}, {"transform": Affine(3, 0, 70, 0, -3, 900)}], ids=["picture", "local grid"])
+def test_a_raster_without_a_crs_can_be_told_its_pixel_size(tmp_path, placing):
+    path = write_raster(tmp_path / "a.tif", planted(400, 800, []), **placing)
+    with Scene(str(path), pixel_size=0.025) as scene:
+        view = SceneView(scene, gsd_range_m=(0.2, 0.4))
+        assert (view.width, view.height, view.gsd_m, scene.ground.unit) == (100, 50, 0.2, "m")
+        ends = scene.ground.to_map(np.array([[0.0, 300], [300, 0]]))
+        assert scene.ground.between(*ends) == pytest.approx((45, 7.5 * math.sqrt(2)))
+    with pytest.raises(SettingsError, match="above 0"):
+        Scene(str(path), pixel_size=0)
+
+
+def test_a_crs_outranks_a_stated_pixel_size(tmp_path):
+    with Scene(str(write_raster(tmp_path / "a.tif", planted(9, 9, []), **UTM)), pixel_size=3) as scene:
+        assert SceneView(scene).gsd_m == pytest.approx(0.25, rel=1e-3)
