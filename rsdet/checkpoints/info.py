@@ -2,14 +2,14 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from rsdet.checkpoints.calibration import Calibration
 from rsdet.checkpoints.scene_record import SceneRecord
 from rsdet.support.image_ops import channels_for
 
-FORMAT_VERSION = 2  # version 1 lacks the last three fields of `ModelInfo` and of `SceneRecord`
+FORMAT_VERSION = 3  # earlier versions lack the later fields of `ModelInfo` and of `SceneRecord`
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,9 @@ class ModelInfo:
     crop_px: int | None = None  # if objects too long for a training crop of this side were taught reduced
     taught_by_fit: bool = False  # its proposals' objectness then peaks once on each object
     min_score: float | None = None  # the threshold that did best on validation data
+    class_min_scores: dict[str, float] = field(default_factory=dict)  # at which each class's count came out right
+    class_lengths_m: dict[str, tuple[float, float]] = field(default_factory=dict)  # shortest and longest plausible
+    radar: bool = False  # it takes radar amplitude, not an optical picture
 
     def __post_init__(self) -> None:
         if not self.classes or not all(
@@ -40,6 +43,10 @@ class ModelInfo:
             raise ValueError("its range of ground resolution is not from finer to coarser")
         if not (self.crop_px is None or self.crop_px > 0) or not 0 <= (self.min_score or 0) <= 1:
             raise ValueError("its crop or its score threshold is out of range")
+        if not all(0 <= score <= 1 for score in self.class_min_scores.values()):
+            raise ValueError("a class's score threshold is out of range")
+        if not all(0 <= shortest < longest for shortest, longest in self.class_lengths_m.values()):
+            raise ValueError("a class's range of lengths is not from shorter to longer")
 
     def with_bands(self, numbers: tuple[int, ...] | None) -> Self:
         """A further band is normalised like the last."""
@@ -57,4 +64,5 @@ class ModelInfo:
         }
         values["training_scenes"] = tuple(SceneRecord(*scene) for scene in values["training_scenes"])
         values["calibration"] = values["calibration"] and Calibration.from_dict(values["calibration"])
+        values["class_lengths_m"] = {name: tuple(span) for name, span in values.get("class_lengths_m", {}).items()}
         return cls(**values)
