@@ -2,7 +2,11 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+
+from rsdet.errors import SettingsError
+
+type Aliases = str | Iterable[str] | Mapping[str, str] | None
 
 # Objects without a direction: turning the picture does not turn their boxes.
 ROUND_CLASSES = ("storage-tank", "roundabout")
@@ -57,3 +61,27 @@ class ClassList:
 
     def __contains__(self, name: str) -> bool:
         return self.find(name) >= 0
+
+
+class ClassAliases:
+    """Renames classes. Takes `boat=ship`, several of those in a list or between commas, or a mapping."""
+
+    def __init__(self, aliases: Aliases = None) -> None:
+        if isinstance(aliases, Mapping):
+            pairs = [[str(old), str(new)] for old, new in aliases.items()]
+        else:
+            text = aliases if isinstance(aliases, str) else ",".join(aliases or ())
+            pairs = [entry.split("=") for entry in text.split(",") if entry.strip()]
+        self.renames: dict[str, str] = {}  # as typed
+        self._by_key: dict[str, str] = {}
+        for pair in pairs:
+            if len(pair) != 2 or not all(name.strip() for name in pair):
+                raise SettingsError(f"The class alias {'='.join(pair)!r} is not OLD=NEW; write it like boat=ship.")
+            old, new = (name.strip() for name in pair)
+            if class_key(self._by_key.setdefault(class_key(old), new)) != class_key(new):
+                raise SettingsError(f"The class {old!r} has two aliases, {self(old)!r} and {new!r}; keep one.")
+            self.renames[old] = new
+
+    def __call__(self, name: str) -> str:
+        """The class's new name. Aliases do not chain, so two classes can swap names."""
+        return self._by_key.get(class_key(name), name)

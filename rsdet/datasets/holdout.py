@@ -11,7 +11,7 @@ import shapely
 from numpy.typing import NDArray
 
 from rsdet.datasets.division import ENOUGH_SCENES, ground_groups, whole_groups
-from rsdet.datasets.labelled import Dataset, LabelledScene, outlines, tile_place
+from rsdet.datasets.labelled import UNREVIEWED, Dataset, LabelledScene, outlines, tile_place
 from rsdet.imagery.scene import Scene
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ _Parts = tuple[LabelledScene | None, LabelledScene | None]  # to train on, and t
 
 def near_its_labels(scene: LabelledScene) -> LabelledScene:
     """People label part of a raster. Objects elsewhere in it must not be taught as background."""
-    shapes = outlines(scene.quads)
+    shapes = outlines(np.concatenate([scene.quads[scene.difficult != UNREVIEWED], scene.negatives]))
     reach = max(_NEAR_PX, float(np.median(shapely.length(shapes))) / 4)
     # Whoever labelled on both sides of a short gap has looked at the gap too.
     around = shapely.buffer(shapely.envelope(shapes), _GAP_FACTOR * reach, join_style="mitre")

@@ -17,6 +17,7 @@ from rsdet.errors import LabelError
 log = logging.getLogger(__name__)
 
 MAX_COORDINATE = 1e9
+UNREVIEWED = 3  # the difficulty of a detection that nobody has judged: it is neither an object nor background
 _PLACES_SHOWN = 10
 _TILE_NAME = re.compile(r"(.+)__(\d*\.?\d+)__(\d+)___(\d+)")
 _LARGEST_RATE = 16
@@ -41,6 +42,7 @@ class LabelledScene:
     places: NDArray[np.object_]
     gsd_m: float | None = None
     area: shapely.Geometry | None = None  # where labelling is complete, if not everywhere
+    negatives: NDArray[np.float64] = field(default_factory=lambda: np.empty((0, 4, 2)))  # rejected detections
 
     @classmethod
     def of(cls, name: str, image: Path | None, objects: Sequence[LabelledObject], gsd_m: float | None = None) -> Self:
@@ -59,7 +61,7 @@ class LabelledScene:
     def within(self, area: shapely.Geometry) -> Self:
         """Objects centred outside are not scored, but a detection of one is no false alarm either."""
         inside = shapely.intersects_xy(area, *self.quads.mean(1).T)
-        return replace(self, area=area, difficult=np.where(inside, self.difficult, 1))
+        return replace(self, area=area, difficult=np.maximum(self.difficult, ~inside))
 
 
 class Skipped:
@@ -90,6 +92,7 @@ class Dataset:
     classes: list[str]  # those whose objects are all labelled
     has_labels: bool = True
     skipped: Skipped = field(default_factory=Skipped)
+    upright: bool = False  # the labels enclose their objects, and say nothing of their angles
 
     def with_images(self) -> list[LabelledScene]:
         self.skipped.add("labelled scenes without an image", *(scene.name for scene in self.scenes if not scene.image))
@@ -130,6 +133,12 @@ def outlines(quads: NDArray[np.float64]) -> NDArray[np.object_]:
     broken = doubtful[~shapely.is_valid(polygons[doubtful])]
     polygons[broken] = shapely.convex_hull(polygons[broken])
     return np.asarray(polygons)
+
+
+def axis_aligned(quads: NDArray[np.float64]) -> NDArray[np.bool_]:
+    """Which quadrilaterals have every corner at a corner of their enclosing box, to within rounding."""
+    low, high = quads.min(1, keepdims=True), quads.max(1, keepdims=True)
+    return np.asarray((np.minimum(quads - low, high - quads) <= 0.01 * (high - low)).all((1, 2)))
 
 
 def minimum_rectangles(shapes: NDArray[np.object_]) -> NDArray[np.float64]:

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from rsdet.classes import ClassList
+from rsdet.classes import Aliases, ClassAliases, ClassList
 from rsdet.datasets.formats import coco, dota, voc, yolo
 from rsdet.datasets.formats.folders import SPLITS, files, split_name, subfolders
-from rsdet.datasets.labelled import Dataset, LabelledScene, Skipped
+from rsdet.datasets.labelled import Dataset, LabelledScene, Skipped, axis_aligned
 from rsdet.datasets.layouts import LAYOUTS, layout_named
 from rsdet.errors import LabelError, SettingsError
 from rsdet.imagery.sources import RASTER_ENDINGS, find_rasters
@@ -31,6 +31,7 @@ class LabelSource:
     labels: PathLike | None = None
     class_field: str | None = None
     aoi: PathLike | None = None
+    aliases: Aliases = None
 
     def __post_init__(self) -> None:
         if not self.labels and (self.aoi or self.class_field):
@@ -48,7 +49,7 @@ class LabelSource:
         assert self.labels
         skipped = Skipped()
         scenes = layers.read(find_rasters(rasters), self.labels, self.class_field, self.aoi, skipped)
-        return _dataset(Path(self.labels), "layer", None, scenes, skipped)
+        return _dataset(Path(self.labels), "layer", None, scenes, skipped, ClassAliases(self.aliases))
 
     def _load_folder(self, root: Path, wanted: Sequence[str], exact: bool) -> Dataset:
         if not root.exists():
@@ -91,7 +92,7 @@ class LabelSource:
         lists = [path for parent in parents for path in files(parent, ".txt") if path.stem.lower() == "classes"]
         if lists and not (declared := read_names(lists[0])):
             raise LabelError(f"{lists[0]} is empty; list the classes that the folder labels, or delete it.")
-        return _dataset(folder, layout, split, scenes, skipped, declared)
+        return _dataset(folder, layout, split, scenes, skipped, ClassAliases(self.aliases), declared)
 
 
 def unwrapped(root: Path) -> Path:
@@ -134,9 +135,15 @@ def _dataset(
     split: str | None,
     scenes: list[LabelledScene],
     skipped: Skipped,
+    rename: ClassAliases,
     declared: list[str] | None = None,
 ) -> Dataset:
     """Gives each class its commonest spelling. Without a declared list, the classes are those that occur."""
+    if rename.renames:
+        scenes = [replace(scene, classes=np.array(list(map(rename, scene.classes)), object)) for scene in scenes]
+        declared = list(map(rename, declared or ()))
+    quads = np.concatenate([scene.quads for scene in scenes])
+    upright = bool(len(quads) and axis_aligned(quads).all())
     benchmark = ClassList(LAYOUTS[layout].classes)
     spellings = ClassList(declared or ())
     for name, _ in Counter(name for scene in scenes for name in scene.classes).most_common():
@@ -146,4 +153,4 @@ def _dataset(
     order = sorted(
         spellings.names, key=lambda name: (benchmark.find(name) % (len(benchmark.names) + 1), name.casefold())
     )
-    return Dataset(path, layout, split, scenes, ClassList(declared or order).names, skipped=skipped)
+    return Dataset(path, layout, split, scenes, ClassList(declared or order).names, skipped=skipped, upright=upright)

@@ -63,7 +63,11 @@ def read(folder: Path, skipped: Skipped) -> list[LabelledScene]:
 
 def _parse(parts: list[str], place: str, names: dict[int, str], size: tuple[int, ...]) -> LabelledObject:
     values = [float(part) for part in parts if is_number(part) and "," not in part]
-    if len(parts) != 9 or len(values) != 9 or not all(abs(value) < _LARGEST_SHARE for value in values[1:]):
+    if len(parts) == len(values) == 5:
+        label, x, y, width, height = values
+        left, top, right, bottom = x - width / 2, y - height / 2, x + width / 2, y + height / 2
+        values = [label, left, top, right, top, right, bottom, left, bottom]
+    if len(parts) not in (5, 9) or len(values) != 9 or not all(abs(value) < _LARGEST_SHARE for value in values[1:]):
         raise LabelError(f"{place} is not `class x1 y1 x2 y2 x3 y3 x4 y4` with corners from 0 to 1; correct the line.")
     if values[0] not in names:
         raise LabelError(f"{place} has class {parts[0]}, which the YAML file does not name; add it to `names`.")
