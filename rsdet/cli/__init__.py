@@ -3,13 +3,16 @@
 import io
 import logging
 import sys
-from typing import Annotated
+import traceback
+from contextlib import redirect_stderr
+from typing import Annotated, Any, TextIO
 
 import typer
 
 import rsdet
 from rsdet.cli import calibrate, detect, ensemble, eval, models, split, train
 from rsdet.errors import RsdetError
+from rsdet.support.redaction import redact
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (detect.detect, split.split, train.train, eval.eval, calibrate.calibrate, ensemble.ensemble):
@@ -42,14 +45,31 @@ class _AboveProgressBars(logging.Handler):
         tqdm.write(record.getMessage(), file=sys.stderr)
 
 
+class _Redacted:
+    """Wraps stderr, where usage errors, libraries' warnings and tracebacks may all quote a signed address."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        return self._stream.write(redact(text) if isinstance(text, str) else text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class name must not crash a terminal that lacks its letters
         sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("rsdet")
     logger.setLevel(logging.INFO)
     logger.handlers = [_AboveProgressBars()]
-    try:
-        app(arguments, prog_name="rsdet")
-    except RsdetError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(1)
+    with redirect_stderr(_Redacted(sys.stderr)):  # type: ignore[type-var]
+        try:
+            app(arguments, prog_name="rsdet")
+        except RsdetError as error:
+            print(f"Error: {error}", file=sys.stderr)
+            sys.exit(1)
+        except Exception:
+            traceback.print_exc()
+            sys.exit(1)
