@@ -17,10 +17,10 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from rsdet.checkpoints.info import ModelInfo
 from rsdet.checkpoints.model_file import Model
 from rsdet.checkpoints.store import load_model
-from rsdet.detection.execution.local import local_pool
-from rsdet.detection.looking import find_boxes
-from rsdet.detection.panel import Panel
+from rsdet.detection.execution.local import local_executor
+from rsdet.detection.forward import predict_batch
 from rsdet.detection.predictor import Predictor
+from rsdet.detection.tta import TTAEnsemble
 from rsdet.geometry.overlap import sparse_iou
 from rsdet.models.architectures import build_detector
 from rsdet.models.assignment.targets import AssignerConfig, Sampler, Targets
@@ -32,7 +32,7 @@ def check_boxes(device, pixels):
     model = load_model()
     expected = Predictor(model, "cpu", "fp32")(pixels, 0.5)
     for precision in ("fp32", "auto"):
-        for found in Predictor(model, device, precision).many([pixels] * 2, 0.3):
+        for found in Predictor(model, device, precision).predict_batch([pixels] * 2, 0.3):
             own, _, iou = sparse_iou(expected.boxes, found.boxes.cpu())
             share = len(own[iou > 0.8].unique()) / len(expected)
             assert share > 0.97, f"{precision} on {device} has only {share:.0%} of the CPU's boxes"
@@ -69,7 +69,9 @@ def time_tiles(device, architecture, pixels):
             if name.endswith("class_logits.bias"):
                 bias[-1] = 4
     info, count = ModelInfo(architecture, tuple("abcdefghijklmno")), 4 if device == "cpu" else 256
-    with local_pool(Panel([Predictor(Model(architecture, detector, info), device)], False), count, len(pixels)) as pool:
+    with local_executor(
+        TTAEnsemble([Predictor(Model(architecture, detector, info), device)]), count, len(pixels)
+    ) as pool:
 
         def pooled():
             for call in [pool.submit([pixels] * pool.batch, 0.05) for _ in range(count // pool.batch)]:
@@ -80,7 +82,7 @@ def time_tiles(device, architecture, pixels):
 
     def plain():
         for _ in range(count // 4):
-            find_boxes(detector, info, torch.from_numpy(pixels).to(device)[None], torch.float32, 0.05)[0].rows()
+            predict_batch(detector, info, torch.from_numpy(pixels).to(device)[None], torch.float32, 0.05)[0].rows()
 
     theirs = tiles_per_second(plain, count // 4)
     print(f"{architecture}: {ours:.1f} tiles a second, {ours / theirs:.1f}x plain fp32, one tile at a time")

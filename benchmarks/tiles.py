@@ -11,9 +11,9 @@ from inputs import DOTA, seeded_model, seeded_weights, tile_of
 from measure import RSDET, command, in_turns, peer, seconds
 
 from rsdet.checkpoints.store import load_model
-from rsdet.detection.execution.local import local_pool
-from rsdet.detection.panel import Panel
+from rsdet.detection.execution.local import local_executor
 from rsdet.detection.predictor import Predictor
+from rsdet.detection.tta import TTAEnsemble
 
 # The papers' code is on no registry. These are its times, as multiples of mmrotate's Oriented R-CNN R50.
 AUTHORS_TIME = {"strip-rcnn-s": 1.55, "ha-rdet-r50": 2.1}
@@ -22,7 +22,7 @@ AUTHORS_STEP_CPU_TIME, AUTHORS_STEP_MB = 16.6 / 3.2, 5600
 
 def in_a_scene(predictor, pixels, min_score, tiles):
     """Seconds a tile where there are many, which then share the cores."""
-    with local_pool(Panel([predictor], False), 1000, len(pixels)) as pool:
+    with local_executor(TTAEnsemble([predictor]), 1000, len(pixels)) as pool:
         started = time.perf_counter()
         for call in [pool.submit([pixels], min_score) for _ in range(tiles)]:
             call.result()

@@ -43,7 +43,7 @@ def calibrate(
         include_trained=include_trained,
         min_score=min_score,
         progress=True,
-        **parsed(inference),
+        **parsed(inference, runs_model=not detections),
     )
     scores = np.linspace(calibration.scores[0], calibration.scores[-1], 6)
     print_table(

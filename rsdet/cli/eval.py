@@ -52,7 +52,7 @@ def eval(
         submission=submission,
         min_score=min_score,
         progress=True,
-        **parsed(inference),
+        **parsed(inference, runs_model=not detections),
     )
     if summary:
         for table in (

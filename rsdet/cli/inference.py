@@ -32,15 +32,17 @@ def _flags(
 
 def with_inference_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Shows typer these flags in place of a command's `**inference`."""
-    own = [each for each in inspect.signature(command).parameters.values() if each.kind != each.VAR_KEYWORD]
-    command.__signature__ = inspect.Signature([*own, *inspect.signature(_flags).parameters.values()])  # type: ignore[attr-defined]
+    *named, _ = inspect.signature(command).parameters.values()
+    command.__signature__ = inspect.Signature([*named, *inspect.signature(_flags).parameters.values()])  # type: ignore[attr-defined]
     command.__annotations__ |= _flags.__annotations__
     return command
 
 
-def parsed(inference: dict[str, Any]) -> dict[str, Any]:
-    scales, bands = (
-        options.listed(inference["scales"], float, "--scales"),
-        options.listed(inference["bands"], int, "--bands"),
-    )
-    return inference | {"scales": scales, "bands": bands}
+def parsed(inference: dict[str, Any], runs_model: bool = True) -> dict[str, Any]:
+    """The flags as the functions' keywords. A command owns its process, so this also tunes that for the model."""
+    if runs_model:
+        from rsdet.support.hardware import prepare_cpu  # imports torch
+
+        prepare_cpu()
+    lists = {"scales": float, "bands": int}
+    return inference | {name: options.listed(inference[name], kind, f"--{name}") for name, kind in lists.items()}

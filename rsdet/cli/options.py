@@ -1,13 +1,11 @@
 """Options that several commands share, and the parsing of comma-separated values."""
 
 from collections.abc import Callable
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import typer
 
 from rsdet.errors import SettingsError
-
-T = TypeVar("T")
 
 Dataset = Annotated[
     str | None,
@@ -31,7 +29,9 @@ LowestReported = Annotated[
 ]
 Calibrations = Annotated[list[str] | None, typer.Option(metavar="FILE", help="One for each member, in their order.")]
 Uncalibrated = Annotated[bool, typer.Option("--uncalibrated", help="Pool an ensemble's raw scores.")]
-Merge = Annotated[str, typer.Option(help="nms, as published; vote; or auto: scales vote, and members go by NMS.")]
+Merge = Annotated[
+    str, typer.Option(help="How to merge boxes: nms, vote, or auto (vote across scales, NMS across models).")
+]
 Classes = Annotated[str | None, typer.Option(metavar="A,B", help="Only these classes.")]
 Bands = Annotated[str | None, typer.Option(metavar="R,G,B", help="Band numbers, from 1: three, or one for grey.")]
 Overlap = Annotated[

@@ -19,7 +19,6 @@ from rsdet.support.files import PathLike
 
 log = logging.getLogger(__name__)
 
-MERGES = ("auto", "nms", "vote")
 UNCALIBRATED_WARNING = "Pooling WITHOUT calibration: an overconfident member will outrank a better one."
 ENSEMBLE_IOU = 0.35  # MoCaE's
 _VOTE_SPREAD = 0.04  # MoCaE's: a box's weight falls with exp(-(1 - IoU)^2 / this)
@@ -53,11 +52,6 @@ def fuse_members(pool: Detections, *, vote: bool) -> tuple[Tensor, Tensor]:
     own, other, iou = _same_class_pairs(pool[kept], pool, 0.01)
     weight = pool.scores[other] * torch.exp(-((1 - iou) ** 2) / _VOTE_SPREAD)
     return kept, _mean_boxes(pool.boxes[kept], own, pool.boxes[other], weight)
-
-
-def check_merge(merge: str) -> None:
-    if merge not in MERGES:
-        raise SettingsError(f"--merge cannot be {merge!r}; choose from {', '.join(MERGES)}.")
 
 
 def member_calibrations(

@@ -1,9 +1,10 @@
-"""A model made ready to look at tiles."""
+"""Detectors made ready to predict on tiles: rsdet's own models, and anyone else's."""
 
 import hashlib
 import itertools
 import sys
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Protocol, runtime_checkable
@@ -12,14 +13,15 @@ import cv2
 import numpy as np
 import torch
 
+from rsdet.checkpoints.info import ModelInfo
 from rsdet.checkpoints.model_file import Model
-from rsdet.detection.looking import find_boxes
+from rsdet.detection.forward import predict_batch
 from rsdet.errors import SettingsError
 from rsdet.geometry.detections import Detections
 from rsdet.models.architectures import Network
 from rsdet.models.optimize.fold import tune
 from rsdet.models.rtmdet import Rtmdet
-from rsdet.support.hardware import check_precision, choose_device, choose_precision, float_type, prepare_cpu
+from rsdet.support.hardware import check_precision, choose_device, choose_precision, float_type
 from rsdet.support.image_ops import Pixels, resize
 
 
@@ -38,74 +40,98 @@ class TileDetector(Protocol):
         """Boxes in the pixels of one (H, W, 3) RGB tile."""
 
 
-class Predictor:
-    """`fit_px` resizes each picture first, as the HRSC2016 and DIOR-R protocols do.
+class BasePredictor(ABC):
+    """What the pipeline runs. `fit_px` resizes each picture first, as the HRSC2016 and DIOR-R protocols do."""
 
-    The device and precision are chosen on first use, so that a pickled copy suits the machine that it reaches.
-    """
+    fingerprint: str
+    # These are None for a detector that is not rsdet's, which sees to its own hardware.
+    device: torch.device | None = None
+    precision: str | None = None
+    asked_precision: str | None = None
 
-    def __init__(self, model: Model, device: str = "auto", precision: str = "auto", fit_px: int | None = None) -> None:
-        self.model, self.name, self.info, self.fit_px = model, model.name, model.info, fit_px
-        self.classes, self.gsd_range_m = model.info.classes, model.info.gsd_range_m
-        self.asked_device, self.asked_precision = device, check_precision(precision)
-        self._tuned: dict[torch.device, Network] = {}
-        self._tuning, self._most_at_once = threading.Lock(), sys.maxsize
-        prepare_cpu()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Predictor, (self.model, self.asked_device, self.asked_precision, self.fit_px)
-
-    @cached_property
-    def device(self) -> torch.device:
-        return choose_device(self.asked_device)
-
-    @cached_property
-    def precision(self) -> str:
-        return choose_precision(self.asked_precision, self.device)
-
-    @cached_property
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256(f"{self.info.to_json()} {self.asked_precision} {self.fit_px}".encode())
-        for tensor in self.model.detector.state_dict().values():
-            digest.update(tensor.flatten().view(torch.uint8).numpy())
-        return digest.hexdigest()
+    def __init__(self, name: str, info: ModelInfo, fit_px: int | None) -> None:
+        self.name, self.info, self.fit_px = name, info, fit_px
+        self.classes, self.gsd_range_m = info.classes, info.gsd_range_m
+        self._max_batch = sys.maxsize
 
     def __call__(self, pixels: Pixels, min_score: float) -> Detections:
-        return self.many([pixels], min_score)[0]
+        return self.predict_batch([pixels], min_score)[0]
 
-    def many(self, tiles: Sequence[Pixels], min_score: float) -> list[Detections]:
+    def predict_batch(self, tiles: Sequence[Pixels], min_score: float) -> list[Detections]:
         """Neighbours of one shape go through the network together, in halves if memory runs out."""
-        found: list[Detections] = []
-        while len(found) < len(tiles):
-            rest = tiles[len(found) :][: self._most_at_once]
-            batch = list(next(itertools.groupby(rest, np.shape))[1])
+        results: list[Detections] = []
+        while len(results) < len(tiles):
+            batch = list(next(itertools.groupby(tiles[len(results) :][: self._max_batch], np.shape))[1])
+            original = size = np.array(batch[0].shape[1::-1])
+            if self.fit_px:
+                size = np.maximum((original * self.fit_px / original.max() + 0.5).astype(int), 1)
+                batch = [resize(pixels, int(size[0]), int(size[1]), cv2.INTER_LINEAR) for pixels in batch]
             try:
-                found += self._batch(batch, min_score)
+                results += [boxes.scaled(*original / size) for boxes in self._predict(np.stack(batch), min_score)]
             except torch.OutOfMemoryError as error:
                 if len(batch) == 1:
                     raise SettingsError(
                         f"{self.device} has too little memory for one tile; use a smaller --tile, or --device cpu."
                     ) from error
-                self._most_at_once = len(batch) // 2
-        return found
+                self._max_batch = len(batch) // 2
+        return results
 
-    def _batch(self, tiles: Sequence[Pixels], min_score: float) -> list[Detections]:
-        original = size = np.array(tiles[0].shape[1::-1])
-        if self.fit_px:
-            size = np.maximum((original * self.fit_px / original.max() + 0.5).astype(int), 1)
-            tiles = [resize(pixels, int(size[0]), int(size[1]), cv2.INTER_LINEAR) for pixels in tiles]
-        pixels = np.stack(tiles)
+    @abstractmethod
+    def _predict(self, batch: Pixels, min_score: float) -> list[Detections]:
+        """`batch` is (B, H, W, C)."""
+
+
+class CustomPredictor(BasePredictor):
+    """Adapts any `TileDetector`."""
+
+    def __init__(self, detector: TileDetector, fit_px: int | None = None) -> None:
+        info = ModelInfo("custom", tuple(detector.classes), gsd_range_m=detector.gsd_range_m)
+        super().__init__(getattr(detector, "name", type(detector).__name__), getattr(detector, "info", info), fit_px)
+        self.detector, self.fingerprint = detector, detector.fingerprint
+
+    def _predict(self, batch: Pixels, min_score: float) -> list[Detections]:
+        return [self.detector(pixels, min_score) for pixels in batch]
+
+
+class Predictor(BasePredictor):
+    """The device and precision are chosen on first use, so that a pickled copy suits the machine that it reaches."""
+
+    asked_precision: str
+
+    def __init__(self, model: Model, device: str = "auto", precision: str = "auto", fit_px: int | None = None) -> None:
+        super().__init__(model.name, model.info, fit_px)
+        self.model, self.asked_device, self.asked_precision = model, device, check_precision(precision)
+        self._optimized: dict[torch.device, Network] = {}
+        self._optimizing = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Predictor, (self.model, self.asked_device, self.asked_precision, self.fit_px)
+
+    @cached_property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return choose_device(self.asked_device)
+
+    @cached_property
+    def precision(self) -> str:  # type: ignore[override]
+        return choose_precision(self.asked_precision, self.device)
+
+    @cached_property
+    def fingerprint(self) -> str:  # type: ignore[override]
+        digest = hashlib.sha256(f"{self.info.to_json()} {self.asked_precision} {self.fit_px}".encode())
+        for tensor in self.model.detector.state_dict().values():
+            digest.update(tensor.flatten().view(torch.uint8).numpy())
+        return digest.hexdigest()
+
+    def _predict(self, batch: Pixels, min_score: float) -> list[Detections]:
         if self.fit_px and isinstance(self.model.detector, Rtmdet):  # it averages over the whole input, padding too
-            padding = [(0, 0), *((0, self.fit_px - side) for side in size[::-1]), (0, 0)]
-            pixels = np.pad(pixels, padding, constant_values=114)
-        sent = _send(torch.from_numpy(pixels), self.device)
-        with self._tuning:
-            dtype = float_type(self.precision, self.device)
-            if sent.device not in self._tuned:
-                self._tuned[sent.device] = tune(self.model.detector, sent.device, dtype, self.precision == "int8")
+            padding = [(0, 0), *((0, self.fit_px - side) for side in batch.shape[1:3]), (0, 0)]
+            batch = np.pad(batch, padding, constant_values=114)
+        pixels, dtype = _send(torch.from_numpy(batch), self.device), float_type(self.precision, self.device)
+        with self._optimizing:
+            if (device := pixels.device) not in self._optimized:
+                self._optimized[device] = tune(self.model.detector, device, dtype, self.precision == "int8")
         with torch.inference_mode():
-            found = find_boxes(self._tuned[sent.device], self.info, sent, dtype, min_score)
-        return [each.scaled(*original / size) for each in found]
+            return predict_batch(self._optimized[device], self.info, pixels, dtype, min_score)
 
 
 def _send(pixels: torch.Tensor, device: torch.device) -> torch.Tensor:

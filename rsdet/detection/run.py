@@ -1,26 +1,23 @@
 """`rsdet.detect`: from rasters to a layer of objects."""
 
-import functools
 import logging
 import tempfile
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Unpack
+from typing import Any
 
 import numpy as np
 import torch
 from geopandas import GeoDataFrame
-from numpy.typing import NDArray
 from tqdm import tqdm
 
 from rsdet.classes import ClassList
 from rsdet.datasets.layers import Area, missed_raster
-from rsdet.detection.execution.prefetch import Job
-from rsdet.detection.execution.tile_cache import Journal
-from rsdet.detection.options import InferenceOptions
-from rsdet.detection.pipeline import Engine
-from rsdet.detection.tiling import Sweep
+from rsdet.detection.execution.prefetch import Scales, TileResult
+from rsdet.detection.execution.tile_cache import TileCache
+from rsdet.detection.pipeline import InferencePipeline
+from rsdet.detection.settings import InferenceSettings
 from rsdet.errors import RasterError, SettingsError
 from rsdet.geometry.boxes import corners
 from rsdet.geometry.detections import Detections
@@ -28,7 +25,6 @@ from rsdet.geometry.nms import rotated_nms
 from rsdet.imagery.mosaic import Mosaic, join_sheets
 from rsdet.imagery.scene import Scene
 from rsdet.imagery.sources import find_rasters
-from rsdet.imagery.tiles import Tile
 from rsdet.outputs.features import combine, features
 from rsdet.outputs.layers import check_layer_path, write_layer
 from rsdet.outputs.preview import Preview, check_picture_path
@@ -51,7 +47,7 @@ def detect(
     min_score: float | None = None,
     preview: PathLike | None = None,
     progress: bool = False,
-    **inference: Unpack[InferenceOptions],
+    **inference: Any,
 ) -> GeoDataFrame:
     """Finds objects in rasters, folders of rasters or URLs, and writes them to `out` if it is given.
 
@@ -63,70 +59,70 @@ def detect(
     sources = find_rasters(as_list(scenes))
     if not sources:
         raise SettingsError("No scene was named; give at least one raster.")
-    engine = Engine(min_score, **inference)
-    engine.listen_below_min_score()
-    wanted = _wanted_labels(classes, engine.classes.names)
+    pipeline = InferencePipeline(InferenceSettings(min_score=min_score, **inference))
+    wanted = _wanted_labels(classes, pipeline.classes.names)
     area = Area(aoi) if aoi else None
 
-    def open_scenes(bar: tqdm) -> Generator[Job[tuple[Mosaic, Preview | None]], None, None]:
+    def open_scenes() -> Generator[Scales]:
         for mosaic in mosaics:
-            with mosaic.open(engine.bands, crs) as scene:
-                sweeps = engine.sweeps(scene, area.on(scene) if area else None)
-                picture = Preview(sweeps[0].tiles) if pictures else None
-                log.info("%s", sweeps[0].view)
-                yield Job((mosaic, picture), sweeps, functools.partial(_on_tile, bar, sweeps[0], picture))
+            with mosaic.open(pipeline.bands, crs) as scene:
+                scales = pipeline.tile(scene, area.on(scene) if area else None)
+                log.info("%s", scales[0].view)
+                yield scales
 
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        mosaics, tiles = _plan(join_sheets(sources, engine.bands, crs, scratch), crs, engine, area)
+        mosaics, tiles = _plan(join_sheets(sources, pipeline.bands, crs, scratch), crs, pipeline, area)
         pictures = _picture_paths(preview, [mosaic.names[0] for mosaic in mosaics])
         if out is not None:
             check_layer_path(Path(out))
         for path in (*([] if out is None else [Path(out)]), *pictures.values()):
             check_writable(path, [*sources.values(), aoi])
-        engine.announce()
+        pipeline.announce()
         if min_score is None:
-            log.info("Keeping scores from %g; --min-score changes that.", engine.min_score)
+            log.info("Keeping scores from %g; --min-score changes that.", pipeline.min_score)
 
-        journal = None if out is None else stack.enter_context(Journal(Path(out), engine.fingerprint))
+        cache = None if out is None else stack.enter_context(TileCache(Path(out), pipeline.fingerprint))
         bar = stack.enter_context(tqdm(total=tiles, unit="tile", disable=None if progress else True))
-        jobs = stack.enter_context(closing(open_scenes(bar)))
-        layers = []
-        for job, found in stack.enter_context(closing(engine.find(jobs, tiles, journal))):
-            (mosaic, picture), view = job.tag, job.sweeps[0].view
-            found, ground = _for_the_map(found, wanted, engine.min_score), view.scene.ground
-            quads, names = corners(found.boxes).numpy(), np.array(engine.classes.names, object)
-            fields = {"class": names[found.labels.numpy()], "score": found.scores.numpy().round(6)}
+        opened = stack.enter_context(closing(open_scenes()))
+        layers, picture, pictured = list[GeoDataFrame](), None, None
+        for result in stack.enter_context(closing(pipeline.predict(opened, tiles, cache))):
+            if isinstance(result, TileResult):
+                bar.update()
+                if pictures and picture is None:
+                    picture, pictured = Preview(result.tiling.tiles), result.tiling
+                if picture and result.tiling is pictured and result.pixels is not None:
+                    picture.paste(result.tile, result.pixels)
+                continue
+            mosaic, view = mosaics[len(layers)], result.view
+            objects, ground = _for_the_map(result.objects, wanted, pipeline.min_score), view.scene.ground
+            quads, names = corners(objects.boxes).numpy(), np.array(pipeline.classes.names, object)
+            fields = {"class": names[objects.labels.numpy()], "score": objects.scores.numpy().round(6)}
             in_raster = view.to_raster(quads)
             layers.append(features(ground.to_map(in_raster), fields, mosaic.sheet_at(in_raster.mean(1)), ground))
             if picture:
-                picture.save(pictures[mosaic.names[0]], quads, found.labels.numpy(), engine.classes.names)
+                picture.save(pictures[mosaic.names[0]], quads, objects.labels.numpy(), pipeline.classes.names)
                 log.info("Drew %s.", pictures[mosaic.names[0]])
-        if journal and journal.reused:
-            log.info("Reused %s tiles from an interrupted run.", f"{journal.reused:,}")
+                picture = None
+        if cache and cache.reused:
+            log.info("Reused %s tiles from an interrupted run.", f"{cache.reused:,}")
         layer = combine(layers)
         if out is not None:
             write_layer(layer, Path(out))
     return layer
 
 
-def _on_tile(
-    bar: tqdm, shown: Sweep, picture: Preview | None, sweep: Sweep, tile: Tile, pixels: NDArray[np.uint8] | None
-) -> None:
-    bar.update()
-    if picture and sweep is shown and pixels is not None:
-        picture.paste(tile, pixels)
-
-
-def _plan(mosaics: list[Mosaic], crs: str | None, engine: Engine, area: Area | None) -> tuple[list[Mosaic], int]:
+def _plan(
+    mosaics: list[Mosaic], crs: str | None, pipeline: InferencePipeline, area: Area | None
+) -> tuple[list[Mosaic], int]:
     """Those to read, and their number of tiles. Opening them all first finds a bad one before the work, not after."""
     wanted, outside, tiles, placed, unplaced = [], list[str](), 0, list[Scene](), list[Scene]()
     for mosaic in mosaics:
-        with mosaic.open(engine.bands, crs) as scene:
+        with mosaic.open(pipeline.bands, crs) as scene:
             inside = area.on(scene) if area else None
             if inside is None or inside.area:
                 wanted.append(mosaic)
-                tiles += sum(len(sweep.tiles) for sweep in engine.sweeps(scene, inside))
+                tiles += sum(len(tiling.tiles) for tiling in pipeline.tile(scene, inside))
                 (placed if scene.ground.crs else unplaced).append(scene)
             else:
                 outside += mosaic.names
@@ -155,11 +151,11 @@ def _wanted_labels(classes: Sequence[str] | None, known: Sequence[str]) -> torch
     return torch.tensor([name in wanted for name in known])
 
 
-def _for_the_map(found: Detections, wanted: torch.Tensor, min_score: float) -> Detections:
-    found = found[found.scores >= min_score]
+def _for_the_map(objects: Detections, wanted: torch.Tensor, min_score: float) -> Detections:
+    objects = objects[objects.scores >= min_score]
     if min_score >= _COUNTING_SCORE:
-        found = found[rotated_nms(found.boxes, found.scores, _SAME_OBJECT_IOU)]
-    return found[wanted[found.labels]]
+        objects = objects[rotated_nms(objects.boxes, objects.scores, _SAME_OBJECT_IOU)]
+    return objects[wanted[objects.labels]]
 
 
 def _picture_paths(preview: PathLike | None, names: list[str]) -> dict[str, Path]:

@@ -16,6 +16,7 @@ from rsdet.geometry.boxes import corners, from_corners, hulls, wrap_angle
 from rsdet.geometry.detections import NMS_IOU, Detections
 from rsdet.geometry.nms import suppress
 from rsdet.geometry.overlap import intersection_area, paired_iou, touching_pairs
+from rsdet.support.components import connected_components
 
 _FAR = 1e9
 # A model's box of a cut object ends near the edge, not on it.
@@ -27,39 +28,41 @@ _ALIGNED_RAD = 0.2
 _TWIN_IOU = 0.7
 
 
-def merge_tiles(found: Detections, tile_of: Tensor, frames: Tensor, overlap: int, size: tuple[int, int]) -> Detections:
-    """`found` is in the pixels of a (width, height) picture; `frames` are the hulls of its tiles."""
+def merge_tiles(
+    detections: Detections, tile_of: Tensor, frames: Tensor, overlap: int, size: tuple[int, int]
+) -> Detections:
+    """`detections` is in the pixels of a (width, height) picture; `frames` are the hulls of its tiles."""
     at_border = torch.cat([frames[:, :2] <= 0, frames[:, 2:] >= frames.new_tensor(size)], 1)
     frames = torch.where(at_border, frames.new_tensor([-_FAR, -_FAR, _FAR, _FAR]), frames)
-    margin = (_EDGE_PX + _EDGE_SHARE_OF_LENGTH * found.boxes[:, 2:4].amax(1)).clamp(max=overlap / 6)
-    outlines = hulls(found.boxes)
+    margin = (_EDGE_PX + _EDGE_SHARE_OF_LENGTH * detections.boxes[:, 2:4].amax(1)).clamp(max=overlap / 6)
+    outlines = hulls(detections.boxes)
     is_piece = _clearance(outlines, frames[tile_of]) < margin
 
     pieces = is_piece.nonzero()[:, 0]
-    own = frames[tile_of[pieces]]
-    shown = outlines[pieces].clamp(own[:, :2].repeat(1, 2), own[:, 2:].repeat(1, 2))
+    piece_frames = frames[tile_of[pieces]]
+    shown = outlines[pieces].clamp(piece_frames[:, :2].repeat(1, 2), piece_frames[:, 2:].repeat(1, 2))
     piece, frame = touching_pairs(shown, frames)
     # Twice the margin, or two slightly different views of one object could each give way to the other.
     seen_better = _clearance(shown[piece], frames[frame]) > 2 * margin[pieces[piece]]
     pieces = pieces[~torch.isin(torch.arange(len(pieces)), piece[seen_better])]
 
-    joined = _join(found[pieces], frames[tile_of[pieces]])
-    merged = Detections.join([found[~is_piece], joined])
+    joined = _join(detections[pieces], frames[tile_of[pieces]])
+    merged = Detections.join([detections[~is_piece], joined])
     views = torch.cat([tile_of[~is_piece], len(frames) + torch.arange(len(joined))])
     spare = _covered(merged, first_piece=len(merged) - len(joined))
     return merged[~spare][drop_repeats(merged[~spare], views[~spare])]
 
 
-def drop_repeats(found: Detections, view_of: Tensor, iou_threshold: float = NMS_IOU) -> Tensor:
+def drop_repeats(detections: Detections, view_of: Tensor, iou_threshold: float = NMS_IOU) -> Tensor:
     """NMS between views, such as tiles. Neighbours that one view told apart stay apart."""
-    first, second = _rivals(found, view_of)
-    iou = paired_iou(found.boxes[first], found.boxes[second])
+    first, second = _rivals(detections, view_of)
+    iou = paired_iou(detections.boxes[first], detections.boxes[second])
     views = int(view_of.max()) + 1 if len(view_of) else 1
     twins = iou > _TWIN_IOU
     first_in_other, second_in_other = first * views + view_of[second], second * views + view_of[first]
     told_apart = torch.isin(first_in_other, first_in_other[twins]) | torch.isin(second_in_other, first_in_other[twins])
     same = twins | ((iou > iou_threshold) & ~told_apart)
-    return suppress(found.scores, first[same], second[same])
+    return suppress(detections.scores, first[same], second[same])
 
 
 def _clearance(inner: Tensor, outer: Tensor) -> Tensor:
@@ -67,11 +70,11 @@ def _clearance(inner: Tensor, outer: Tensor) -> Tensor:
     return torch.cat([inner[:, :2] - outer[:, :2], outer[:, 2:] - inner[:, 2:]], 1).amin(1)
 
 
-def _rivals(found: Detections, view_of: Tensor) -> tuple[Tensor, Tensor]:
+def _rivals(detections: Detections, view_of: Tensor) -> tuple[Tensor, Tensor]:
     """Pairs, both ways round, of nearby boxes of one class from different views."""
-    outlines = hulls(found.boxes)
+    outlines = hulls(detections.boxes)
     first, second = touching_pairs(outlines, outlines)
-    rivals = (found.labels[first] == found.labels[second]) & (view_of[first] != view_of[second])
+    rivals = (detections.labels[first] == detections.labels[second]) & (view_of[first] != view_of[second])
     return first[rivals], second[rivals]
 
 
@@ -88,22 +91,21 @@ def _join(pieces: Detections, frames: Tensor) -> Detections:
     shapes = shapely.intersection(shapely.polygons(corners(pieces.boxes).numpy()), tiles)
     a, b = first.numpy(), second.numpy()
     shared = shapely.area(shapely.intersection(shapes[a], shapes[b]))
-    each = shapely.area(shapely.intersection(shapes[a], tiles[b])) + shapely.area(
-        shapely.intersection(shapes[b], tiles[a])
-    )
-    linked = shared > _SAME_OBJECT_IOU * (each - shared)
+    summed = shapely.area(shapely.intersection([shapes[a], shapes[b]], [tiles[b], tiles[a]])).sum(0)
+    linked = shared > _SAME_OBJECT_IOU * (summed - shared)
+    if not linked.any():
+        return pieces
     a, b, agreed = a[linked], b[linked], shapes.copy()
     # A box around a slanting cut overshoots. Where a neighbour sees the same ground, both must agree.
-    for own, other in zip((*a, *b), (*b, *a), strict=True):
-        agreed[own] -= tiles[other] - shapes[other]
+    for piece, other in zip((*a, *b), (*b, *a), strict=True):
+        agreed[piece] -= tiles[other] - shapes[other]
 
-    group = _connected_groups(len(pieces), torch.from_numpy(a), torch.from_numpy(b))
-    leaders, counts = group.unique(return_counts=True)
-    joined = pieces[leaders]
-    for index, members in enumerate(group.argsort().split(counts.tolist())):
+    groups = connected_components(len(pieces), np.column_stack([a, b]))
+    joined = pieces[torch.tensor([members[0] for members in groups])]
+    for index, members in enumerate(groups):
         if len(members) > 1:
             joined.scores[index] = pieces.scores[members].max()
-            joined.boxes[index] = _enclose(agreed[members.numpy()], pieces.boxes[members])
+            joined.boxes[index] = _enclose(agreed[members], pieces.boxes[members])
     return joined
 
 
@@ -125,21 +127,15 @@ def _enclose(shapes: NDArray[np.object_], boxes: Tensor) -> Tensor:
     return around(shapely.intersection(shapes, shapely.Polygon(corners(body).numpy())))
 
 
-def _connected_groups(count: int, first: Tensor, second: Tensor) -> Tensor:
-    """For each item, the lowest index that it is linked to."""
-    group = torch.arange(count)
-    while (group[first] != group[second]).any():
-        group = group.scatter_reduce(0, first, group[second], "amin").scatter_reduce(0, second, group[first], "amin")
-    return group
-
-
-def _covered(found: Detections, first_piece: int) -> Tensor:
+def _covered(detections: Detections, first_piece: int) -> Tensor:
     """Marks the pieces, listed last, that lie within a whole box or a larger piece."""
-    grown = found.boxes + found.boxes.new_tensor([0, 0, _EDGE_PX, _EDGE_PX, 0])
-    area = found.boxes[:, 2:4].prod(1)
-    piece, other = touching_pairs(hulls(found.boxes[first_piece:]), hulls(grown))
+    grown = detections.boxes + detections.boxes.new_tensor([0, 0, _EDGE_PX, _EDGE_PX, 0])
+    area = detections.boxes[:, 2:4].prod(1)
+    piece, other = touching_pairs(hulls(detections.boxes[first_piece:]), hulls(grown))
     piece = piece + first_piece
-    within = intersection_area(found.boxes[piece], grown[other]) >= _COVERED_SHARE * area[piece]
-    within &= (found.labels[piece] == found.labels[other]) & ((other < first_piece) | (area[other] > area[piece]))
-    within &= found.scores[other] >= _COMPARABLE_SCORE * found.scores[piece]
-    return torch.zeros(len(found), dtype=torch.bool).index_fill_(0, piece[within], True)
+    within = intersection_area(detections.boxes[piece], grown[other]) >= _COVERED_SHARE * area[piece]
+    within &= (detections.labels[piece] == detections.labels[other]) & (
+        (other < first_piece) | (area[other] > area[piece])
+    )
+    within &= detections.scores[other] >= _COMPARABLE_SCORE * detections.scores[piece]
+    return torch.zeros(len(detections), dtype=torch.bool).index_fill_(0, piece[within], True)

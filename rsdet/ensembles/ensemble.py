@@ -11,13 +11,15 @@ from geopandas import GeoDataFrame
 from pyproj import CRS, Transformer
 
 from rsdet.classes import ClassList
-from rsdet.datasets.labelled import LabelledScene, Skipped, minimum_rectangles, outlines
+from rsdet.datasets.labelled import LabelledScene, Skipped
 from rsdet.datasets.layouts import LAYOUTS
-from rsdet.detection.fusion import UNCALIBRATED_WARNING, as_member, check_merge, fuse_members, member_calibrations
+from rsdet.detection.fusion import UNCALIBRATED_WARNING, as_member, fuse_members, member_calibrations
+from rsdet.detection.quads import boxes_around
+from rsdet.detection.settings import check_merge
 from rsdet.errors import LabelError, OutputError, SettingsError
 from rsdet.evaluation.results import Results, SavedResults, read_saved
 from rsdet.evaluation.submission import write_submission
-from rsdet.geometry.boxes import corners, from_corners
+from rsdet.geometry.boxes import corners
 from rsdet.geometry.detections import Detections
 from rsdet.imagery.ground import PIXELS_AS_MAP, Geodesy, Points
 from rsdet.imagery.sources import scene_stem
@@ -104,9 +106,7 @@ def _fuse_scene(pool: Detections, quads: Points, crs: CRS | None, vote: bool) ->
     if crs:  # a conformal one, in which a box on the ground is a rectangle
         longitude, latitude = Geodesy(crs).degrees(quads[0, 0])
         plane = CRS(proj="stere", lon_0=longitude, lat_0=latitude, datum="WGS84")
-    flat = _reproject(quads, crs, plane)
-    boxes = from_corners(torch.from_numpy(minimum_rectangles(outlines(flat))))
-    kept, voted = fuse_members(replace(pool, boxes=boxes), vote=vote)
+    kept, voted = fuse_members(replace(pool, boxes=boxes_around(_reproject(quads, crs, plane))), vote=vote)
     return kept.numpy(), _reproject(corners(voted).numpy(), plane, crs) if vote else quads[kept.numpy()]
 
 

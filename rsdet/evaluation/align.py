@@ -9,7 +9,7 @@ import numpy as np
 import shapely
 from numpy.typing import NDArray
 
-from rsdet.datasets.labelled import LabelledScene, Skipped, TilePlace, minimum_rectangles, outlines, tile_place
+from rsdet.datasets.labelled import LabelledScene, Skipped, TilePlace, tile_place
 from rsdet.errors import LabelError
 from rsdet.evaluation.results import Results, SavedResults, read_saved
 from rsdet.imagery.ground import PIXELS_AS_MAP
@@ -109,11 +109,10 @@ def _merge(found: Results, view: NDArray[np.intp]) -> NDArray[np.intp]:
         return view
     import torch  # slow to import, and needed only here
 
+    from rsdet.detection.quads import boxes_around
     from rsdet.detection.seams import drop_repeats
-    from rsdet.geometry.boxes import from_corners
     from rsdet.geometry.detections import Detections
 
-    boxes = from_corners(torch.from_numpy(minimum_rectangles(outlines(found.quads))))
-    everything = Detections(boxes, torch.from_numpy(found.score), torch.from_numpy(found.label))
+    everything = Detections(boxes_around(found.quads), torch.from_numpy(found.score), torch.from_numpy(found.label))
     by_scene = torch.from_numpy(found.scene).argsort(stable=True).split(np.bincount(found.scene).tolist())
     return torch.cat([own[drop_repeats(everything[own], torch.from_numpy(view)[own])] for own in by_scene]).numpy()

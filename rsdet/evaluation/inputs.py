@@ -13,7 +13,7 @@ from rsdet.classes import ClassList
 from rsdet.datasets.labelled import Dataset, LabelledScene
 from rsdet.datasets.layouts import LAYOUTS
 from rsdet.datasets.loading import LABELLED_THROUGHOUT, LabelSource, default_location
-from rsdet.detection.options import InferenceOptions
+from rsdet.detection.settings import InferenceSettings
 from rsdet.errors import LabelError, SettingsError
 from rsdet.evaluation.align import read_results
 from rsdet.evaluation.matching import GroundTruth
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 LOWEST_SCORE = 0.05  # the papers'
 
 
-class Comparison(NamedTuple):
+class EvalInputs(NamedTuple):
     """Detections and objects with the same scene and class numbers."""
 
     scenes: list[LabelledScene]
@@ -35,7 +35,7 @@ class Comparison(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Predictions:
     scenes: list[LabelledScene]
     found: Results
     description: str
@@ -50,7 +50,7 @@ class Candidate:
             raise SettingsError(f"The detections have no {wanted[0]!r}; choose from {', '.join(self.found.classes)}.")
         return self.found.keep(np.array(kept)[self.found.label])
 
-    def against(self, source: Dataset, classes: Sequence[str] | None, include_trained: bool) -> Comparison:
+    def against(self, source: Dataset, classes: Sequence[str] | None, include_trained: bool) -> EvalInputs:
         """Without training scenes, unlabelled classes, or detections where nobody labelled."""
         scenes = self.scenes if include_trained else _without(self.scenes, set(self.trained_on))
         position = {id(scene): index for index, scene in enumerate(scenes)}
@@ -62,7 +62,7 @@ class Candidate:
         scored, not_scored = _scored_classes(source, scenes, self, classes)
         label = np.array([scored.find(name) for name in self.found.classes], int)[self.found.label]
         found = replace(self.found, classes=scored.names, scene=index, label=label).keep((index >= 0) & (label >= 0))
-        return Comparison(scenes, found, GroundTruth.of(scenes, scored, LAYOUTS[source.layout]), not_scored)
+        return EvalInputs(scenes, found, GroundTruth.of(scenes, scored, LAYOUTS[source.layout]), not_scored)
 
 
 def load_labels(
@@ -79,39 +79,40 @@ def load_labels(
 def obtain_results(
     source: Dataset,
     detections: PathLike | None,
-    min_score: float | None,
-    inference: InferenceOptions,
+    settings: InferenceSettings,
     *,
     run_all: bool,
     progress: bool,
-) -> Candidate:
+) -> Predictions:
     """`run_all` runs a model on the scenes that it was trained on too."""
+    min_score = settings.min_score
     if detections:
-        if given := [name for name in ("model", "calibration", "scales", "flip", "gsd") if inference.get(name)]:
+        if given := [name for name in ("model", "calibration", "scales", "flip", "gsd") if getattr(settings, name)]:
             raise SettingsError(
                 f"--detections are finished results, so --{given[0]} cannot apply; give only one of them."
             )
         found = read_results(detections, source.scenes, source.skipped)
-        candidate = Candidate(
+        predictions = Predictions(
             source.scenes, found if min_score is None else found.keep(found.score >= min_score), str(detections)
         )
     else:
         # Here and not above, because scoring saved results takes less time than importing torch.
         from rsdet.datasets.holdout import near_its_labels
         from rsdet.datasets.leakage import TrainingScenes
-        from rsdet.detection.pipeline import Engine
+        from rsdet.detection.pipeline import InferencePipeline
         from rsdet.evaluation.predictions import predict_scenes
 
-        engine, scenes = (
-            Engine(LOWEST_SCORE if min_score is None else min_score, LAYOUTS[source.layout].fit_px, **inference),
+        min_score, fit_px = LOWEST_SCORE if min_score is None else min_score, LAYOUTS[source.layout].fit_px
+        pipeline, scenes = (
+            InferencePipeline(replace(settings, min_score=min_score, fit_px=fit_px)),
             source.with_images(),
         )
-        for name in engine.names:
+        for name in (member.name for member in pipeline.members):
             if name in catalogue() and source.layout.startswith("dota") and source.split in ("train", "val"):
                 log.warning(
                     "If these are DOTA's own scenes, %s may have been trained on them, and scores too high.", name
                 )
-        training = TrainingScenes(record for info in engine.infos if info for record in info.training_scenes)
+        training = TrainingScenes(record for member in pipeline.members for record in member.info.training_scenes)
         unseen = {scene.name: training.unseen_part(scene, source.split) for scene in scenes}
         trained_on = {scene.name for scene in scenes if unseen[scene.name] is not scene}
         if not run_all:
@@ -124,12 +125,13 @@ def obtain_results(
                 log.info("Only the ground that was not trained on counts in %s.", ", ".join(p.name for p in parts))
             trained_on -= {part.name for part in parts}
             scenes = _without([unseen[scene.name] or scene for scene in scenes], trained_on)
-        found = predict_scenes(scenes, engine, progress)
-        candidate = Candidate(scenes, found, str(engine), engine.classes.names, sorted(trained_on))
-    if any(_lacks_aoi(source, scene) for scene in candidate.scenes):
+        found = predict_scenes(scenes, pipeline, progress)
+        found = found.keep(found.score >= (settings.min_score or 0))
+        predictions = Predictions(scenes, found, str(pipeline), pipeline.classes.names, sorted(trained_on))
+    if any(_lacks_aoi(source, scene) for scene in predictions.scenes):
         log.info(LABELLED_THROUGHOUT)
     source.skipped.report()
-    return candidate
+    return predictions
 
 
 def _lacks_aoi(source: Dataset, scene: LabelledScene) -> bool:
@@ -147,18 +149,18 @@ def _without(scenes: list[LabelledScene], trained_on: set[str]) -> list[Labelled
 
 
 def _scored_classes(
-    source: Dataset, scenes: list[LabelledScene], candidate: Candidate, wanted: Sequence[str] | None
+    source: Dataset, scenes: list[LabelledScene], predictions: Predictions, wanted: Sequence[str] | None
 ) -> tuple[ClassList, dict[str, list[str]]]:
     """The classes to score, and the others by the reason that they are not."""
     counts_all = not LAYOUTS[source.layout].devkit_rules
     present = ClassList(name for scene in scenes for name in scene.classes[(scene.difficult == 0) | counts_all])
-    everything = ClassList([*source.classes, *present.names, *candidate.found.classes])
+    everything = ClassList([*source.classes, *present.names, *predictions.found.classes])
     for name in wanted or ():
         if name not in everything:
             raise SettingsError(
                 f"Neither labels nor detections have {name!r}; choose from {', '.join(everything.names)}."
             )
-    complete, known = ClassList(source.classes), ClassList(candidate.known_classes or everything.names)
+    complete, known = ClassList(source.classes), ClassList(predictions.known_classes or everything.names)
     scored, not_scored = ClassList(), dict[str, list[str]]()
     asked = ClassList(wanted or everything.names)
     for name in (name for name in everything.names if name in asked):

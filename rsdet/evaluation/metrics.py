@@ -28,7 +28,7 @@ class Curve:
     recall: NDArray[np.float64]
 
     @classmethod
-    def of(cls, outcome: NDArray[np.int8], objects: int) -> "Curve":
+    def of(cls, outcome: NDArray[np.int8], objects: int) -> Curve:
         hits = np.cumsum(outcome[outcome != IGNORED] == HIT)
         return cls(hits / np.arange(1, len(hits) + 1), hits / objects)
 

@@ -49,7 +49,7 @@ class SavedResults(NamedTuple):
     source: PathLike
     names: list[str]
     found: Results
-    crs: "CRS | None"
+    crs: CRS | None
     is_layer: bool
     pixel_size: float = 1  # in map units, for a layer that was placed by a world file alone
 

@@ -3,12 +3,12 @@
 import json as json_format
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
 from rsdet.datasets.labelled import tile_place
 from rsdet.datasets.layouts import LAYOUTS
 from rsdet.datasets.loading import LabelSource
-from rsdet.detection.options import InferenceOptions
+from rsdet.detection.settings import InferenceSettings
 from rsdet.errors import LabelError, SettingsError
 from rsdet.evaluation.align import whole_scenes
 from rsdet.evaluation.inputs import load_labels, obtain_results
@@ -34,7 +34,7 @@ def eval(
     submission: PathLike | None = None,
     min_score: float | None = None,
     progress: bool = False,
-    **inference: Unpack[InferenceOptions],
+    **inference: Any,
 ) -> dict[str, Any]:
     """Scores whole scenes by their benchmark's protocol, and returns what `json` would hold.
 
@@ -42,6 +42,7 @@ def eval(
     """
     if (metric := metric.lower()) not in METRICS:
         raise SettingsError(f"--metric cannot be {metric!r}; choose {' or '.join(METRICS)}.")
+    settings = InferenceSettings(min_score=min_score, **inference)
     source = load_labels(data, LabelSource(dataset, labels, class_field, aoi), split, prefer_test=bool(submission))
     if not source.has_labels and (json or report or errors or not submission):
         raise LabelError(
@@ -59,17 +60,17 @@ def eval(
 
     layout = LAYOUTS[source.layout]
     run_all = include_trained or bool(submission)
-    candidate = obtain_results(source, detections, min_score, inference, run_all=run_all, progress=progress)
+    predictions = obtain_results(source, detections, settings, run_all=run_all, progress=progress)
     # Before anything is written, since it may refuse.
-    comparison = candidate.against(source, classes, include_trained) if source.has_labels else None
+    inputs = predictions.against(source, classes, include_trained) if source.has_labels else None
     if submission:
         from rsdet.evaluation.submission import write_submission
 
-        write_submission(Path(submission), *whole_scenes(candidate.of_classes(classes), candidate.scenes), layout)
-    if comparison is None:
+        write_submission(Path(submission), *whole_scenes(predictions.of_classes(classes), predictions.scenes), layout)
+    if inputs is None:
         return {}
 
-    scenes, found, truth, not_scored = comparison
+    scenes, found, truth, not_scored = inputs
     scores = Scores(found, truth, metric=metric, strictly_above=layout.devkit_rules)
     summary = scores.summary() | {
         "protocol": {
@@ -81,10 +82,10 @@ def eval(
             "match": "> 0.5" if layout.devkit_rules else ">= 0.5",
             "difficult": "ignored" if layout.devkit_rules else "counted",
             "metric": metric,
-            "detections": candidate.description,
-            "includes_training_scenes": include_trained and bool(candidate.trained_on),
+            "detections": predictions.description,
+            "includes_training_scenes": include_trained and bool(predictions.trained_on),
         },
-        "trained_on": candidate.trained_on,
+        "trained_on": predictions.trained_on,
         "not_scored": not_scored,
         "skipped": dict(source.skipped.places),
     }
@@ -98,5 +99,5 @@ def eval(
     if report:
         from rsdet.evaluation.report import write_report
 
-        write_report(Path(report), summary, scores, scenes, inference.get("bands"))
+        write_report(Path(report), summary, scores, scenes, settings.bands)
     return summary

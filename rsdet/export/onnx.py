@@ -14,7 +14,7 @@ from torch import Tensor, nn
 import rsdet
 from rsdet.checkpoints.model_file import Model
 from rsdet.checkpoints.store import load_model, model_path
-from rsdet.detection.looking import find_boxes
+from rsdet.detection.forward import predict_batch
 from rsdet.detection.predictor import Predictor
 from rsdet.errors import ModelError, OutputError, SettingsError
 from rsdet.geometry.detections import Detections
@@ -89,7 +89,7 @@ class _Graph(nn.Module):
         self.detector, self.info, self.min_score = model.detector.requires_grad_(False), model.info, min_score
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
-        found = find_boxes(self.detector, self.info, image[None], torch.float32, self.min_score)[0]
+        found = predict_batch(self.detector, self.info, image[None], torch.float32, self.min_score)[0]
         return found.boxes, found.scores, found.labels, self.features(image)
 
     def features(self, image: Tensor) -> Tensor:

@@ -14,8 +14,8 @@ from helpers import EXAMPLES, UTM, BlobDetector, assert_one_sentence, planted, w
 
 import rsdet
 from rsdet.checkpoints.store import load_model
-from rsdet.detection import run
-from rsdet.detection.execution import local as pools
+from rsdet.detection import pipeline
+from rsdet.detection.execution import local
 from rsdet.detection.predictor import Predictor
 from rsdet.errors import SettingsError
 from rsdet.geometry.overlap import sparse_iou
@@ -45,15 +45,15 @@ def assert_same_objects(found, expected):
     assert pairs.index.nunique() == len(found) and (pairs.length_m_left - pairs.length_m_right).abs().max() < 0.02
 
 
-def test_lanes_give_the_objects_of_one_thread(cores, monkeypatch):
+def test_workers_give_the_objects_of_one_thread(cores, monkeypatch):
     cores(1)
     expected = rsdet.detect(SCENE, **TILING)
-    monkeypatch.setattr(hardware, "usable_cores", lambda: 2)
+    monkeypatch.setattr(local, "usable_cores", lambda: 2)
     cores(2)
-    lanes, pool = [], pools.LocalPool
-    monkeypatch.setattr(pools, "LocalPool", lambda *given: lanes.append(given[2]) or pool(*given))
+    workers, executor = [], local.TileExecutor
+    monkeypatch.setattr(local, "TileExecutor", lambda *given: workers.append(given[1]()) or executor(*given))
     assert_same_objects(rsdet.detect(SCENE, **TILING), expected)
-    assert lanes == [2] and torch.get_num_threads() == 2
+    assert workers == [2] and torch.get_num_threads() == 2
 
 
 @pytest.mark.parametrize("batch", [2, 5, 64])
@@ -63,8 +63,8 @@ def test_batches_span_scenes_and_skip_blank_tiles(tmp_path, monkeypatch, batch):
         values[..., 330:640] = 0
         write_raster(tmp_path / f"{number}.tif", values, **UTM)
     expected = rsdet.detect(tmp_path, model=BlobDetector(), tile=128, overlap=60)
-    pool = pools.LocalPool
-    monkeypatch.setattr(pools, "LocalPool", lambda *given: pool(*given[:3], batch))
+    executor = local.TileExecutor
+    monkeypatch.setattr(local, "TileExecutor", lambda *given: executor(*given[:2], batch))
     geopandas.testing.assert_geodataframe_equal(
         rsdet.detect(tmp_path, model=BlobDetector(), tile=128, overlap=60), expected
     )
@@ -84,12 +84,12 @@ def test_a_batch_is_halved_until_it_fits(pixels, monkeypatch):
 
     monkeypatch.setattr(Detector, "features", cramped)
     room = 2
-    for found, alone in zip(predictor.many(tiles, 0.3), expected, strict=True):
+    for found, alone in zip(predictor.predict_batch(tiles, 0.3), expected, strict=True):
         torch.testing.assert_close(found.rows(), alone.rows(), atol=0.02, rtol=0)
     assert sizes[:2] == [4, 2] and sizes.count(4) == 1 and sum(map(len, expected)) > 10
     room = 0
     with pytest.raises(SettingsError, match="smaller --tile"):
-        predictor.many(tiles, 0.3)
+        predictor.predict_batch(tiles, 0.3)
 
 
 def test_a_containers_limit_is_respected(cores, monkeypatch):
@@ -120,20 +120,22 @@ def test_the_gpu_script_runs_without_geospatial_libraries():
 def test_a_cluster_gives_the_local_objects_though_a_worker_is_killed(cli, tmp_path, monkeypatch):
     from distributed import Client, LocalCluster
 
-    expected, on_tile, done = rsdet.detect(SCENE, **TILING), run._on_tile, []
+    expected, predict_tiles, done = rsdet.detect(SCENE, **TILING), pipeline.predict_tiles, []
     layout = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     with LocalCluster(**layout, local_directory=tmp_path) as cluster, Client(cluster, set_as_default=False) as client:
         processes = client.run(os.getpid)
 
         def kill_one_then_stop(*given):
-            done.append(on_tile(*given))
-            if len(done) == 2:  # the one that holds the model, or the most work
-                held = client.has_what()
-                os.kill(processes[max(held, key=lambda worker: len(held[worker]))], signal.SIGKILL)
-            if len(done) == 9:
-                raise KeyboardInterrupt
+            for result in predict_tiles(*given):
+                done.append(result)
+                if len(done) == 2:  # the one that holds the model, or the most work
+                    held = client.has_what()
+                    os.kill(processes[max(held, key=lambda worker: len(held[worker]))], signal.SIGKILL)
+                if len(done) == 9:
+                    raise KeyboardInterrupt
+                yield result
 
-        monkeypatch.setattr(run, "_on_tile", kill_one_then_stop)
+        monkeypatch.setattr(pipeline, "predict_tiles", kill_one_then_stop)
         with pytest.raises(KeyboardInterrupt):
             rsdet.detect(SCENE, tmp_path / "a.gpkg", scheduler=cluster.scheduler_address, **TILING)
         flags = [part for name, value in TILING.items() for part in (f"--{name}", value)]

@@ -93,7 +93,7 @@ def test_the_manuals_commands_run_as_written(cli, analysts_folder, tmp_path, mon
     # Hours of training become none, from the bundled weights, as nothing may be downloaded.
     monkeypatch.setattr(loop.Trainer, "fit", lambda trainer, *_: trainer.save())
     monkeypatch.setattr(run, "Start", lambda *_, **__: Start(None, None))
-    monkeypatch.setattr(engine, "cluster_pool", lambda panel, _: engine.local_pool(panel, 1, 1024))
+    monkeypatch.setattr(engine, "cluster_executor", lambda ensemble, _: engine.local_executor(ensemble, 1, 1024))
     for slow in ("export_model", "import_model"):  # each has tests of its own
         monkeypatch.setattr(rsdet, slow, create_autospec(getattr(rsdet, slow)))
     for arguments in commands(page):

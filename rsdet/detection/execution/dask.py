@@ -1,4 +1,4 @@
-"""Tiles looked at by the workers of a Dask cluster. They get pixels, so they need no access to the rasters."""
+"""Runs tiles on the workers of a Dask cluster. They get pixels, so they need no access to the rasters."""
 
 import concurrent.futures
 import contextlib
@@ -12,12 +12,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 import rsdet
-from rsdet.detection.execution.local import Pool
-from rsdet.detection.panel import Panel
+from rsdet.detection.execution.local import TileExecutor
+from rsdet.detection.tta import TileDetections, TTAEnsemble
 from rsdet.errors import ClusterError
+from rsdet.support.hardware import prepare_cpu
 from rsdet.support.image_ops import Pixels
 
 log = logging.getLogger(__name__)
@@ -27,32 +27,25 @@ _CALLS_PER_THREAD = 2  # one to work on, and one on its way
 _unpacking = threading.Lock()
 
 
-class ClusterPool:
-    batch = 1
+def _executor(client: Any, ensemble: TTAEnsemble) -> TileExecutor:
+    def submit(*call: Any) -> Any:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # "Sending large graph"
+            return client.submit(*call, pure=False)
 
-    def __init__(self, client: Any, panel: Panel) -> None:
-        self.client = client
-        # A task, where scattered data would be lost with its worker. As bytes, it is unpacked once on each.
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sending large graph")
-            self._packed = client.submit(bytes, pickle.dumps(panel), pure=False)
-        self._threads, self._counted = 0, -float(_RECOUNT_S)
+    @functools.lru_cache(maxsize=1)
+    def threads(_period: float) -> int:
+        return max(sum(client.nthreads().values()), 1)
 
-    @property
-    def calls_at_once(self) -> int:
-        """Workers may come and go."""
-        if time.monotonic() - self._counted > _RECOUNT_S:
-            self._threads, self._counted = sum(self.client.nthreads().values()), time.monotonic()
-        return _CALLS_PER_THREAD * max(self._threads, 1)
-
-    def submit(self, tiles: Sequence[Pixels], min_score: float) -> Any:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sending large graph")
-            return self.client.submit(_look, self._packed, rsdet.__version__, list(tiles), min_score, pure=False)
+    # A task, where scattered data would be lost with its worker. As bytes, it is unpacked once on each.
+    packed = submit(bytes, pickle.dumps(ensemble))
+    return TileExecutor(
+        functools.partial(submit, _predict, packed, rsdet.__version__),
+        lambda: _CALLS_PER_THREAD * threads(time.monotonic() // _RECOUNT_S),
+    )
 
 
 @contextlib.contextmanager
-def cluster_pool(panel: Panel, address: str) -> Iterator[Pool]:
+def cluster_executor(ensemble: TTAEnsemble, address: str) -> Iterator[TileExecutor]:
     try:
         import distributed
     except ImportError as error:
@@ -68,7 +61,7 @@ def cluster_pool(panel: Panel, address: str) -> Iterator[Pool]:
         log.info("Using %s.", f"{workers} Dask workers" if workers else f"{address}, which has no worker yet")
         try:
             client.run_on_scheduler(_check_version, rsdet.__version__)
-            yield ClusterPool(client, panel)
+            yield _executor(client, ensemble)
         except distributed.KilledWorker as error:
             raise ClusterError(
                 f"One tile killed several workers of {address}; give them more memory, or use a smaller --tile."
@@ -88,15 +81,16 @@ def _check_version(version: str) -> None:
         raise ClusterError(f"The cluster has rsdet {rsdet.__version__} and this machine {version}; install the same.")
 
 
-def _look(packed: bytes, version: str, tiles: Sequence[Pixels], min_score: float) -> list[Tensor]:
+def _predict(packed: bytes, version: str, tiles: Sequence[Pixels], min_score: float) -> list[TileDetections]:
     """Runs on a worker, whose threads each take a tile."""
     _check_version(version)
     torch.set_num_threads(1)
     with _unpacking:
-        panel = _unpacked(packed)
-    return panel.look(tiles, min_score)
+        ensemble = _unpacked(packed)
+    return ensemble.predict(tiles, min_score)
 
 
 @functools.lru_cache(maxsize=2)
-def _unpacked(packed: bytes) -> Panel:
+def _unpacked(packed: bytes) -> TTAEnsemble:
+    prepare_cpu()
     return pickle.loads(packed)

@@ -1,104 +1,89 @@
-"""The tiles of any number of scenes as one stream: read here, looked at in a pool, and handed back in order."""
+"""The tiles of any number of scenes as one stream: read here, predicted by an executor, and handed back in order."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass
-from typing import TypeVar
 
-from torch import Tensor
-
-from rsdet.detection.execution.local import Pool
-from rsdet.detection.execution.tile_cache import Journal
-from rsdet.detection.tiling import Sweep
-from rsdet.geometry.detections import Detections
+from rsdet.detection.execution.local import TileExecutor
+from rsdet.detection.execution.tile_cache import TileCache
+from rsdet.detection.tiling import TiledScene
+from rsdet.detection.tta import TileDetections
 from rsdet.imagery.sources import limit_block_cache
 from rsdet.imagery.tiles import Tile
 from rsdet.support.image_ops import Pixels
 
-Tag = TypeVar("Tag")
-
-
-@dataclass(frozen=True)
-class Job[Tag]:
-    """One scene. It need stay open only until the next job is asked for."""
-
-    tag: Tag
-    sweeps: Sequence[Sweep]
-    on_tile: Callable[[Sweep, Tile, Pixels | None], object] | None = None
+type Scales = Sequence[TiledScene]  # one scene at each scale, the nearest to 1 first
 
 
 @dataclass
-class _Work[Tag]:
-    job: Job[Tag]
-    place: tuple[Sweep, Tile] | None = None  # None after a job's last tile
-    pixels: Pixels | None = None  # None where there is nothing to see
-    key: bytes = b""
-    rows: Tensor | None = None
-    call: tuple[Future[list[Tensor]], int] | None = None
+class TileResult:
+    tiling: TiledScene
+    tile: Tile
+    pixels: Pixels | None  # None where there is nothing to see
+    detections: TileDetections = ()
+    cache_key: bytes = b""
+    call: tuple[Future[list[TileDetections]], int] | None = None  # a batch in the executor, and the place in it
 
 
-def run_jobs[Tag](
-    jobs: Iterable[Job[Tag]], pool: Pool, min_score: float, journal: Journal | None
-) -> Generator[tuple[Job[Tag], list[Detections]], None, None]:
-    """Each job, with the merged objects of each of its sweeps."""
-    seen: dict[Sweep, dict[Tile, Tensor]] = {}
-    with closing(_read(jobs, journal)) as reads:
-        for work in _looked_at(reads, pool, min_score):
-            if work.place is None:
-                yield work.job, [sweep.merge(seen.pop(sweep, {})) for sweep in work.job.sweeps]
-                continue
-            if work.call:
-                work.rows = work.call[0].result()[work.call[1]]
-                if journal:
-                    journal.put(work.key, work.rows)
-            sweep, tile = work.place
-            if work.rows is not None:
-                seen.setdefault(sweep, {})[tile] = work.rows
-            if work.job.on_tile:
-                work.job.on_tile(sweep, tile, work.pixels)
+def predict_tiles(
+    scenes: Iterable[Scales], executor: TileExecutor, min_score: float, cache: TileCache | None
+) -> Generator[TileResult | Scales]:
+    """Each scene's tiles, and then that scene. A scene need stay open only until the next one is asked for."""
+    with closing(_read(scenes, cache)) as reads:
+        for result in _submit_ahead(reads, executor, min_score):
+            if isinstance(result, TileResult) and result.call:
+                result.detections = result.call[0].result()[result.call[1]]
+                if cache:
+                    cache.put(result.cache_key, result.detections)
+            yield result
 
 
-def _read[Tag](jobs: Iterable[Job[Tag]], journal: Journal | None) -> Generator[_Work[Tag], None, None]:
-    for job in jobs:
-        for sweep in job.sweeps:
-            with limit_block_cache(sweep.view.cache_bytes(sweep.settings.tile, sweep.settings.tile)):
-                for tile in sweep.tiles:
-                    work = _Work(job, (sweep, tile), sweep.read(tile))
-                    if journal and work.pixels is not None:
-                        work.key = journal.key(f"{sweep.view.scene.name} {tile}", work.pixels)
-                        work.rows = journal.get(work.key)
-                    yield work
-        yield _Work(job)
+def _read(scenes: Iterable[Scales], cache: TileCache | None) -> Generator[TileResult | Scales]:
+    for scales in scenes:
+        for tiling in scales:
+            with limit_block_cache(tiling.view.cache_bytes(tiling.tile_px, tiling.tile_px)):
+                for tile in tiling.tiles:
+                    result = TileResult(tiling, tile, tiling.read(tile))
+                    if cache and result.pixels is not None:
+                        result.cache_key = cache.key(f"{tiling.view.scene.name} {tile}", result.pixels)
+                        result.detections = cache.get(result.cache_key)
+                    yield result
+        yield scales
 
 
-def _looked_at[Tag](reads: Iterable[_Work[Tag]], pool: Pool, min_score: float) -> Generator[_Work[Tag], None, None]:
-    """Keeps the pool busy, and the pixels in memory few."""
-    waiting, batch, held = deque[_Work[Tag]](), list[_Work[Tag]](), 0
+def _submit_ahead(
+    reads: Iterable[TileResult | Scales], executor: TileExecutor, min_score: float
+) -> Generator[TileResult | Scales]:
+    """Keeps the executor busy, and the pixels in memory few."""
+    waiting, batch, held = deque[TileResult | Scales](), list[TileResult](), 0
 
-    def send() -> None:
+    def has_pixels(result: TileResult | Scales) -> bool:
+        return isinstance(result, TileResult) and result.pixels is not None
+
+    def submit() -> None:
         if batch:
-            call = pool.submit([work.pixels for work in batch if work.pixels is not None], min_score)
-            for index, work in enumerate(batch):
-                work.call = call, index
+            call = executor.submit([result.pixels for result in batch if result.pixels is not None], min_score)
+            for index, result in enumerate(batch):
+                result.call = call, index
             batch.clear()
 
     try:
-        for work in reads:
-            waiting.append(work)
-            held += work.pixels is not None
-            batch += [work] * (work.pixels is not None and work.rows is None)
-            full = held > (pool.calls_at_once + 1) * pool.batch
-            if len(batch) == pool.batch or (full and batch and waiting[0] is batch[0]):
-                send()
-            while waiting and (waiting[0].pixels is None or full):
-                held -= waiting[0].pixels is not None
-                full = False
+        for result in reads:
+            waiting.append(result)
+            held += has_pixels(result)
+            if isinstance(result, TileResult) and has_pixels(result) and not result.detections:
+                batch.append(result)
+            full = held > (executor.calls_at_once() + 1) * executor.batch
+            if len(batch) == executor.batch or (full and batch and waiting[0] is batch[0]):
+                submit()
+            while waiting and (full or not has_pixels(waiting[0])):
+                held, full = held - has_pixels(waiting[0]), False
                 yield waiting.popleft()
     except Exception:  # what was read before a raster failed is still finished, and so kept for the next run
-        send()
+        submit()
         yield from waiting
         raise
-    send()
+    submit()
     yield from waiting

@@ -6,14 +6,17 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
+import msgspec
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from rsdet.detection.tta import TileDetections
+from rsdet.geometry.detections import Detections
 from rsdet.support.files import writing
 
 
-class Journal:
+class TileCache:
     """Lies beside the output, and is deleted when its `with` block ends without an error."""
 
     def __init__(self, out: Path, fingerprint: str) -> None:
@@ -31,17 +34,18 @@ class Journal:
         digest.update(np.ascontiguousarray(pixels).data)
         return digest.digest()
 
-    def get(self, key: bytes) -> torch.Tensor | None:
+    def get(self, key: bytes) -> TileDetections:
+        """Empty if the tile is not here."""
         with writing(self.path, sqlite3.Error):
             saved = self._database.execute("SELECT rows FROM tiles WHERE key = ?", (key,)).fetchone()
         self.reused += saved is not None
-        return None if saved is None else torch.tensor(np.frombuffer(saved[0], "<f8").reshape(-1, 7))
+        by_variant = msgspec.msgpack.decode(saved[0], type=list[bytes]) if saved else []
+        return [Detections.from_rows(torch.tensor(np.frombuffer(rows, "<f8").reshape(-1, 7))) for rows in by_variant]
 
-    def put(self, key: bytes, rows: torch.Tensor) -> None:
+    def put(self, key: bytes, detections: TileDetections) -> None:
+        packed = msgspec.msgpack.encode([variant.rows().numpy().astype("<f8").tobytes() for variant in detections])
         with writing(self.path, sqlite3.Error):
-            self._database.execute(
-                "INSERT OR REPLACE INTO tiles VALUES (?, ?)", (key, rows.numpy().astype("<f8").tobytes())
-            )
+            self._database.execute("INSERT OR REPLACE INTO tiles VALUES (?, ?)", (key, packed))
 
     def __enter__(self) -> Self:
         return self

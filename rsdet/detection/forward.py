@@ -10,18 +10,18 @@ from rsdet.models.preprocess import network_input
 from rsdet.models.scale_ranges import REDUCTION, join_ranges, reduce
 
 
-def find_boxes(
+def predict_batch(
     detector: Network, info: ModelInfo, pixels: Tensor, dtype: torch.dtype, min_score: float
 ) -> list[Detections]:
     """`pixels` are (B, H, W, C), from 0 to 255, red first."""
 
-    def look(shown: Tensor) -> list[Detections]:
+    def predict(shown: Tensor) -> list[Detections]:
         images = network_input(shown, info.mean, info.std).to(dtype)
         return detector.predict(images, [(shown.shape[1], shown.shape[2])] * len(shown), min_score=min_score)
 
     pixels = pixels.flip(3) if info.bands[0] == "blue" else pixels
-    found = look(pixels)
+    unreduced = predict(pixels)
     if not info.crop_px or min(pixels.shape[1:3]) < REDUCTION:
-        return found
-    pairs = zip(found, look(reduce(pixels)), strict=True)
-    return [join_ranges(own, reduced.scaled(REDUCTION, REDUCTION), info.crop_px) for own, reduced in pairs]
+        return unreduced
+    pairs = zip(unreduced, predict(reduce(pixels)), strict=True)
+    return [join_ranges(short, reduced.scaled(REDUCTION, REDUCTION), info.crop_px) for short, reduced in pairs]

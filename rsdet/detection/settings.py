@@ -1,0 +1,65 @@
+"""The inference settings that `detect`, `eval` and `calibrate` share."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from rsdet.errors import SettingsError
+from rsdet.imagery.tiles import check_scales, check_tiling, default_overlap
+from rsdet.support.files import PathLike
+
+if TYPE_CHECKING:
+    from rsdet.detection.predictor import TileDetector
+
+type ModelSource = PathLike | TileDetector | None  # None is the bundled model
+
+MERGES = ("auto", "nms", "vote")
+_MIN_OVERLAP = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class InferenceSettings:
+    """Each field but `fit_px` is a keyword of the three functions, and a flag of their commands."""
+
+    model: ModelSource | Sequence[ModelSource] = None  # several are an ensemble
+    min_score: float | None = None
+    calibration: PathLike | Sequence[PathLike] | None = None  # one for each model
+    uncalibrated: bool = False
+    scales: Sequence[float] | None = None
+    flip: bool = False
+    merge: str = "auto"
+    gsd: float | None = None
+    bands: Sequence[int] | None = None
+    tile: int = 1024
+    overlap: int | None = None
+    device: str = "auto"
+    precision: str = "auto"  # auto, fp32, bf16, fp16 or int8
+    scheduler: str | None = None  # a Dask scheduler's address
+    fit_px: int | None = None  # a benchmark's protocol resizes each whole image to fit this side
+
+    def __post_init__(self) -> None:
+        check_tiling(self.tile, self.overlap_px, _MIN_OVERLAP)
+        check_merge(self.merge)
+        check_scales(self.scales or (1,))
+        if not 0 <= (self.min_score or 0) <= 1:
+            raise SettingsError(f"--min-score is {self.min_score}; give a number from 0 to 1.")
+        if self.gsd is not None and not 0 < self.gsd < math.inf:
+            raise SettingsError(f"--gsd is {self.gsd}; give a pixel size in metres, above 0.")
+        if self.fit_px and self.scales:
+            raise SettingsError(f"This benchmark resizes every image to fit {self.fit_px} pixels; leave --scales out.")
+
+    @property
+    def models(self) -> list[ModelSource]:
+        if isinstance(self.model, Sequence) and not isinstance(self.model, str):
+            return list(self.model) or [None]
+        return [self.model]
+
+    @property
+    def overlap_px(self) -> int:
+        return max(default_overlap(self.tile), _MIN_OVERLAP) if self.overlap is None else self.overlap
+
+
+def check_merge(merge: str) -> None:
+    if merge not in MERGES:
+        raise SettingsError(f"--merge cannot be {merge!r}; choose from {', '.join(MERGES)}.")
