@@ -68,11 +68,15 @@ class Skipped:
     """Everything that was passed over, by reason."""
 
     def __init__(self) -> None:
-        self.places: dict[str, list[str]] = defaultdict(list)
+        self._places: dict[str, dict[str, None]] = defaultdict(dict)  # in order, and each once
+
+    @property
+    def places(self) -> dict[str, list[str]]:
+        return {reason: list(places) for reason, places in self._places.items()}
 
     def add(self, reason: str, *places: object) -> None:
         if places:
-            self.places[reason] += map(str, places)
+            self._places[reason] |= dict.fromkeys(map(str, places))
 
     def report(self) -> None:
         for reason, places in self.places.items():

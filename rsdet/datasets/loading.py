@@ -20,6 +20,7 @@ from rsdet.support.files import PathLike
 from rsdet.support.text import read_names
 
 LABELLED_THROUGHOUT = "Without --aoi, a raster is taken to be labelled throughout: an unlabelled object is background."
+_READERS = {"coco": coco, "yolo": yolo, "dota": dota}
 _PARTS = re.compile(r"images|labeltxt.*|annfiles|labels|labelxml|annotations", re.IGNORECASE)
 
 
@@ -44,11 +45,11 @@ class LabelSource:
         return [self._load_folder(Path(path), splits, exact) for path in data]
 
     def _load_layer(self, rasters: Sequence[PathLike]) -> Dataset:
-        from rsdet.datasets import layers  # GeoPandas is slow to import, and most datasets do without
+        from rsdet.datasets.formats import layer  # GeoPandas is slow to import, and most datasets do without
 
         assert self.labels
         skipped = Skipped()
-        scenes = layers.read(find_rasters(rasters), self.labels, self.class_field, self.aoi, skipped)
+        scenes = layer.read(find_rasters(rasters), self.labels, self.class_field, self.aoi, skipped)
         return _dataset(Path(self.labels), "layer", None, scenes, skipped, ClassAliases(self.aliases))
 
     def _load_folder(self, root: Path, wanted: Sequence[str], exact: bool) -> Dataset:
@@ -73,16 +74,8 @@ class LabelSource:
         folder = available[split] if split and available[split].is_dir() else root
         split = split or (own_name if own_name in SPLITS else None)
         layout = layout_named(self.dataset).name if self.dataset else _recognise(folder)
-
-        skipped, declared = Skipped(), None
-        if layout == "coco":
-            scenes, declared = coco.read(folder, skipped, split)
-        elif layout == "yolo":
-            scenes, declared = yolo.read(folder, skipped), list((yolo.class_names(folder) or {}).values())
-        elif layout.startswith("dota"):
-            scenes = dota.read(folder, skipped, LAYOUTS[layout].version)
-        else:
-            scenes = voc.read(folder, skipped, layout, split)
+        skipped = Skipped()
+        scenes, declared = _READERS.get(layout[:4], voc).read(folder, layout, split, skipped)
         if not scenes and folder.is_dir() and (images := dota.find_images(folder)):
             scenes = [LabelledScene.of(image.stem, image, []) for image in images.values()]
             return Dataset(folder, layout, split, scenes, [], has_labels=False)
@@ -122,11 +115,7 @@ def default_location(dataset: str | None) -> Path:
 
 
 def _recognise(folder: Path) -> str:
-    if folder.is_file() or coco.annotation_files(folder):
-        return "coco"
-    if yolo.label_folder(folder) and not subfolders(folder, "labeltxt.*|annfiles") and yolo.class_names(folder):
-        return "yolo"
-    return voc.recognise(folder) or "dota"
+    return coco.recognise(folder) or yolo.recognise(folder) or voc.recognise(folder) or "dota"
 
 
 def _dataset(

@@ -5,6 +5,7 @@ import geopandas
 import numpy as np
 import pytest
 import rasterio
+import rasterio.features
 import shapely
 from helpers import EXAMPLES, UTM, assert_one_sentence, planted, write_dota, write_raster
 from rasterio.control import GroundControlPoint
@@ -128,12 +129,9 @@ def footprints(folder):
     shapes = []
     for path in (folder / "images").iterdir():
         with rasterio.open(path) as tile:
-            rows, columns = np.nonzero(tile.read(1))
-            shapes.append(
-                shapely.box(
-                    *tile.xy(rows.max(), columns.min(), offset="ll"), *tile.xy(rows.min(), columns.max(), offset="ur")
-                )
-            )
+            shown = tile.read(1) > 0
+            parts = rasterio.features.shapes(shown.view(np.uint8), shown, transform=tile.transform)
+            shapes += [shapely.geometry.shape(part) for part, _ in parts]
     return shapely.union_all(shapes)
 
 

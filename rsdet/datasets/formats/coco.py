@@ -1,11 +1,11 @@
 """COCO's JSON, with polygons or with rotated boxes."""
 
-import json
 import math
 from collections import defaultdict
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+import msgspec
 import numpy as np
 import shapely
 
@@ -28,7 +28,11 @@ def splits(folder: Path) -> dict[str, Path]:
     return {split_name(word): path for path in words for word in words[path] if split_name(word) in SPLITS}
 
 
-def read(source: Path, skipped: Skipped, split: str | None) -> tuple[list[LabelledScene], list[str]]:
+def recognise(folder: Path) -> str | None:
+    return "coco" if folder.is_file() or annotation_files(folder) else None
+
+
+def read(source: Path, layout: str, split: str | None, skipped: Skipped) -> tuple[list[LabelledScene], list[str]]:
     """Scenes and category names, from a JSON file or the folder that holds it."""
     path, folder = source, source
     if source.is_file():
@@ -46,7 +50,7 @@ def read(source: Path, skipped: Skipped, split: str | None) -> tuple[list[Labell
 
     place = str(path)
     try:
-        content = json.loads(read_text(path))
+        content = msgspec.json.decode(read_text(path))
         names = {str(category["id"]): category["name"] for category in content["categories"]}
         if any(name is None or not str(name).strip() for name in names.values()):
             raise ValueError("a category has no name")

@@ -41,7 +41,7 @@ def find_images(folder: Path) -> dict[str, Path]:
     return images_by_name(inner or [folder], deep=bool(inner))
 
 
-def read(folder: Path, skipped: Skipped, version: str | None = None) -> list[LabelledScene]:
+def read(folder: Path, layout: str, split: str | None, skipped: Skipped) -> tuple[list[LabelledScene], list[str]]:
     def read_scene(path: Path, image: Path | None) -> LabelledScene:
         text = read_text(path)
         objects = [_parse(parts, place) for place, parts in records(text, path, skipped)]
@@ -49,7 +49,7 @@ def read(folder: Path, skipped: Skipped, version: str | None = None) -> list[Lab
         gsd_m = float(gsd[1].replace(",", ".")) if gsd else None
         return LabelledScene.of((image or path).stem, image, objects, gsd_m or None)
 
-    return read_pairs(label_files(folder, version), find_images(folder), read_scene, skipped)
+    return read_pairs(label_files(folder, layout[4:] or None), find_images(folder), read_scene, skipped), []
 
 
 def one_word(name: str) -> str:

@@ -51,7 +51,7 @@ def splits(folder: Path) -> dict[str, Path]:
     return {split_name(path.stem): path for path in lists}
 
 
-def read(folder: Path, skipped: Skipped, layout: str, split: str | None) -> list[LabelledScene]:
+def read(folder: Path, layout: str, split: str | None, skipped: Skipped) -> tuple[list[LabelledScene], list[str]]:
     def read_scene(path: Path, image: Path | None) -> LabelledScene:
         root = _parse_file(path)
         objects = []
@@ -75,7 +75,7 @@ def read(folder: Path, skipped: Skipped, layout: str, split: str | None) -> list
         images = {key: image for key, image in images.items() if key in wanted}
         absent = wanted - images.keys() - {path.stem.casefold() for path in labels}
         skipped.add(f"names in {listing} without files", *sorted(absent))
-    return read_pairs(labels, images, read_scene, skipped)
+    return read_pairs(labels, images, read_scene, skipped), []
 
 
 def box_corners(cx: float, cy: float, width: float, height: float, angle_rad: float) -> list[float]:

@@ -43,7 +43,12 @@ def label_folder(folder: Path) -> Path | None:
     return next(iter(subfolders(folder, "labels")), None)
 
 
-def read(folder: Path, skipped: Skipped) -> list[LabelledScene]:
+def recognise(folder: Path) -> str | None:
+    is_yolo = label_folder(folder) and not subfolders(folder, "labeltxt.*|annfiles") and class_names(folder)
+    return "yolo" if is_yolo else None
+
+
+def read(folder: Path, layout: str, split: str | None, skipped: Skipped) -> tuple[list[LabelledScene], list[str]]:
     names, labels = class_names(folder), label_folder(folder)
     if names is None or labels is None or not labels.is_dir():
         raise LabelError(f"{folder} lacks a labels folder or a YAML file with `names`; add it, or change --dataset.")
@@ -58,7 +63,7 @@ def read(folder: Path, skipped: Skipped) -> list[LabelledScene]:
             objects = [_parse(parts, place, names, size) for place, parts in records(read_text(path), path, skipped)]
         scenes.append(LabelledScene.of(image.stem, image, objects))
     skipped.add("label files without an image", *label_files.values())
-    return scenes
+    return scenes, list(names.values())
 
 
 def _parse(parts: list[str], place: str, names: dict[int, str], size: tuple[int, ...]) -> LabelledObject:

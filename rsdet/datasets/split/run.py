@@ -5,15 +5,15 @@ import os
 from collections import Counter, deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import shapely
 from tqdm import tqdm
 
-from rsdet.datasets.division import cut_in_two, validation_scenes
 from rsdet.datasets.formats import dota
+from rsdet.datasets.holdout import divide
 from rsdet.datasets.labelled import Dataset, LabelledScene, objects_on_image
 from rsdet.datasets.loading import LABELLED_THROUGHOUT, LabelSource, splits_of, unwrapped
 from rsdet.datasets.split.windows import ObjectIndex, SplitWindow, Windowing
@@ -91,11 +91,12 @@ def split(
                 for name, count in Counter(scene.name.casefold() for scene in scenes).most_common(1):
                     if count > 1:
                         raise LabelError(f"{count} scenes are named {name}, and so would their tiles be; rename them.")
-                held_out = validation_scenes(scenes, val, seed) if val else None
-                job = _Job(source, draft, windowing, format, val, held_out, writers)
-                done = readers.map(job.split_scene, scenes)
-                for counts in tqdm(done, source.split, len(scenes), unit="scene", disable=None if progress else True):
-                    totals.update(counts)
+                totals.update(scenes=len(scenes), objects=sum(len(scene.quads) for scene in scenes))
+                for name, part in (_sides(scenes, val, seed) if val else {source.split or "": scenes}).items():
+                    job = _Job(source, draft / name, windowing, format, bool(val), writers)
+                    done = readers.map(job.split_scene, part)
+                    for counts in tqdm(done, name, len(part), unit="scene", disable=None if progress else True):
+                        totals.update(counts)
                 source.skipped.report()
         finally:
             readers.shutdown(cancel_futures=True)
@@ -108,7 +109,17 @@ def split(
             (draft / "classes.txt").write_text("".join(f"{dota.one_word(name)}\n" for name in classes), "utf-8")
         if skipped := "".join(source.skipped.as_text() for source in datasets):
             (draft / "skipped.txt").write_text(skipped, "utf-8")
+    totals["objects_skipped"] = totals["objects"] - totals["objects_in_tiles"] - totals["objects_in_no_tile"]
     return {name: totals[name] for name in COUNTS}
+
+
+def _sides(scenes: list[LabelledScene], share: float, seed: int) -> dict[str, list[LabelledScene]]:
+    training, validation = divide(scenes, share, seed)
+    if not validation:
+        raise SettingsError(f"{scenes[0].name} has no part that can be held out; add scenes, or leave --val out.")
+    # The held-out part of a scene has a name of its own, or `eval` would take it for training data.
+    cut = {scene.name for scene in training}
+    return {"train": training, "val": [replace(s, name=f"{s.name}-val") if s.name in cut else s for s in validation]}
 
 
 def _load(paths: list[PathLike], source: LabelSource) -> list[Dataset]:
@@ -133,12 +144,11 @@ class _Job:
     out: Path
     windowing: Windowing
     format: str
-    val: float | None
-    held_out: set[str] | None
+    divided: bool
     writers: ThreadPoolExecutor
 
     def split_scene(self, labelled: LabelledScene) -> Counter[str]:
-        counts = Counter(scenes=1, objects=len(labelled.quads))
+        counts = Counter[str]()
         with open_raster(str(labelled.image)) as raster:
             scene = objects_on_image(labelled, raster.width, raster.height, self.source.skipped)
             if scene.area is not None:  # the tiles show nothing outside it
@@ -151,8 +161,7 @@ class _Job:
                 )
             placed = np.zeros(len(scene.quads), bool)
             writes: deque[Future[None]] = deque()
-            for folder, window in self._windows(scene, raster.width, raster.height, counts):
-                size, part = window
+            for size, part in self._windows(scene, raster.width, raster.height, counts):
                 # An object may hang over the scene's edge, but not over the cut between train and val.
                 right = part.x + (size if part.bounds[2] == raster.width else part.width)
                 bottom = part.y + (size if part.bounds[3] == raster.height else part.height)
@@ -162,22 +171,20 @@ class _Job:
                 if cut is None or (not len(objects) and cutter.is_blank(cut)):
                     counts["windows_skipped"] += 1
                     continue
-                # The held-out part of a scene has a name of its own, or `eval` would take it for training data.
-                held_out_part = "-val" if self.val and self.held_out is None and folder.name == "val" else ""
-                name = f"{file_name_part(scene.name)}{held_out_part}__{size}__{part.x}___{part.y}"
+                name = f"{file_name_part(scene.name)}__{size}__{part.x}___{part.y}"
                 if as_png or self.format == "png":
                     write = self.writers.submit(
-                        write_png, cut.values.transpose(1, 2, 0), size, folder / "images" / f"{name}.png"
+                        write_png, cut.values.transpose(1, 2, 0), size, self.out / "images" / f"{name}.png"
                     )
                 else:
-                    write = self.writers.submit(cutter.write_geotiff, cut, size, folder / "images" / f"{name}.tif")
+                    write = self.writers.submit(cutter.write_geotiff, cut, size, self.out / "images" / f"{name}.tif")
                 writes.append(write)
                 if self.source.has_labels:
                     quads = scene.quads[objects] - (part.x, part.y)
                     text = dota.format_lines(
                         quads, scene.classes[objects], np.where(truncated, 2, scene.difficult[objects])
                     )
-                    (folder / "annfiles" / f"{name}.txt").write_text(text, "utf-8")
+                    (self.out / "annfiles" / f"{name}.txt").write_text(text, "utf-8")
                 placed[objects] = True
                 counts.update(["tiles", "tiles_with_objects" if len(objects) else "empty_tiles"])
                 if len(writes) > _WRITES_IN_FLIGHT:
@@ -186,23 +193,14 @@ class _Job:
                 write.result()
         self.source.skipped.add("objects that fit no tile", *scene.places[~placed])
         counts.update(objects_in_tiles=int(placed.sum()), objects_in_no_tile=int((~placed).sum()))
-        counts.update(objects_skipped=len(labelled.quads) - len(scene.quads))
         return counts
 
-    def _windows(
-        self, scene: LabelledScene, width: int, height: int, counts: Counter[str]
-    ) -> list[tuple[Path, SplitWindow]]:
-        """Each window with its split's folder, from the top down, which is how files are laid out."""
-        regions = {self.source.split or "": Tile(0, 0, width, height)}
-        if self.held_out is not None:
-            regions = {"val" if scene.name in self.held_out else "train": Tile(0, 0, width, height)}
-        elif self.val:
-            regions = cut_in_two(scene, width, height, self.val)
-        placed = []
-        for name, region in regions.items():
-            for inner in ("images", "annfiles")[: 1 + self.source.has_labels]:
-                (self.out / name / inner).mkdir(parents=True, exist_ok=True)
-            windows, mostly_padding = self.windowing.windows(region)
-            counts["windows_skipped"] += mostly_padding
-            placed += [(self.out / name, window) for window in windows]
-        return sorted(placed, key=lambda pair: (pair[1].part.bounds[3], pair[1].part.x))
+    def _windows(self, scene: LabelledScene, width: int, height: int, counts: Counter[str]) -> list[SplitWindow]:
+        """From the top down, which is how files are laid out."""
+        for inner in ("images", "annfiles")[: 1 + self.source.has_labels]:
+            (self.out / inner).mkdir(parents=True, exist_ok=True)
+        bounds = scene.area.bounds if self.divided and scene.area is not None else (0, 0, width, height)
+        left, top, right, bottom = map(round, bounds)
+        windows, mostly_padding = self.windowing.windows(Tile(left, top, max(right - left, 1), max(bottom - top, 1)))
+        counts["windows_skipped"] += mostly_padding
+        return sorted(windows, key=lambda window: (window.part.bounds[3], window.part.x))
