@@ -11,11 +11,10 @@ from geopandas import GeoDataFrame
 from numpy.typing import NDArray
 from pyproj import CRS
 
-from rsdet.imagery.ground import PIXELS_AS_MAP, Geodesy, Georeference, Points
+from rsdet.imagery.ground import Geodesy, Georeference, Points
+from rsdet.outputs.reprojection import WGS84
 
 log = logging.getLogger(__name__)
-
-_WGS84 = "EPSG:4326"
 
 
 def features(
@@ -27,13 +26,12 @@ def features(
     """`quads` are (N, 4, 2) map coordinates. Sizes are measured between the middles of opposite sides."""
     ground, crs = (where, where.crs) if isinstance(where, Georeference) else (None, where)
     middles = (quads + np.roll(quads, -1, 1)) / 2
-    if crs:
-        azimuths, sides = Geodesy(crs).between(middles[:, :2], middles[:, 2:])
+    if measure := ground or (Geodesy(crs) if crs else None):
+        azimuths, sides = measure.between(middles[:, :2], middles[:, 2:])
     else:
-        pixels = ground.to_pixels(middles) * PIXELS_AS_MAP if ground else middles
-        east, north = np.moveaxis(pixels[:, 2:] - pixels[:, :2], -1, 0)
+        east, north = np.moveaxis(middles[:, 2:] - middles[:, :2], -1, 0)
         azimuths, sides = np.degrees(np.arctan2(east, north)), np.hypot(east, north)
-    unit = "m" if crs else "px"
+    unit = ground.unit if ground else "m" if crs else "px"
     table = {
         **{name: pd.Series(values, dtype=str if values.dtype == object else None) for name, values in fields.items()},
         f"length_{unit}": sides.max(1).round(3),
@@ -51,6 +49,6 @@ def combine(layers: Sequence[GeoDataFrame]) -> GeoDataFrame:
         moved = [layer.to_crs(crs) for layer in layers]
         if not all(np.isfinite(shapely.get_coordinates(layer.geometry)).all() for layer in moved):
             log.warning("The scenes lie too far apart for %s, so the layer is in WGS 84.", crs.name)
-            moved = [layer.to_crs(_WGS84) for layer in layers]
+            moved = [layer.to_crs(WGS84) for layer in layers]
         layers = moved
     return pd.concat(layers, ignore_index=True)

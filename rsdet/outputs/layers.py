@@ -1,88 +1,94 @@
-"""Writes a table of polygons in the format that a file's ending names."""
+"""Writes a table with its provenance, in the format that a file's ending names, and reads the provenance back."""
 
-import io
 import os
-import shutil
 import sqlite3
-import tempfile
 import warnings
-from contextlib import closing
+from collections.abc import Iterable
 from pathlib import Path
+from xml.etree.ElementTree import ParseError
 
-import pyogrio
-from geopandas import GeoDataFrame
+import msgspec
+from pandas import DataFrame
 from pyogrio.errors import DataLayerError, DataSourceError
 
-from rsdet.errors import OutputError
-from rsdet.support.files import staged, writing
-
-_DRIVERS = {
-    ".geojson": "GeoJSON",
-    ".json": "GeoJSON",
-    ".gpkg": "GPKG",
-    ".shp": "ESRI Shapefile",
-    ".fgb": "FlatGeobuf",
-    ".parquet": "Parquet",
-    ".geoparquet": "Parquet",
-}
-# Nine decimals of a degree are a tenth of a millimetre; GDAL's seven would bend a drone's boxes.
-_RFC_7946 = {"RFC7946": "YES", "COORDINATE_PRECISION": "9"}
-_SHAPEFILE_INDEXES = (".qix", ".sbn", ".sbx")
+from rsdet.errors import LabelError, OutputError
+from rsdet.outputs import preview
+from rsdet.outputs.formats import FORMATS, Format
+from rsdet.outputs.provenance import FORMAT_VERSION, KEY, Provenance
+from rsdet.support.files import PathLike, check_outputs, staged
+from rsdet.support.redaction import LAYER_MARK, cause_of, display_name
+from rsdet.support.side_files import shapefile_parts
 
 
-def check_layer_path(path: Path) -> None:
-    if path.suffix.lower() not in _DRIVERS:
-        raise OutputError(f"{path} does not end in a known format; use .geojson, .gpkg, .shp, .fgb or .parquet.")
-    driver = _DRIVERS[path.suffix.lower()]
-    if driver == "ESRI Shapefile" and os.path.exists(path.with_suffix(".prj")) and not os.path.exists(path):
-        raise OutputError(
-            f"{path} would replace {path.with_suffix('.prj')}, which is another file's; choose another name."
-        )
-    if driver == "GPKG" and path.stem.lower().startswith("gpkg"):
-        raise OutputError(f"{path} begins with gpkg, which a GeoPackage's layers may not; choose another name.")
-    if driver == "GPKG" and os.path.isfile(path):
-        with writing(path), path.open("rb") as file:
-            if file.read(6) not in (b"SQLite", b""):
-                raise OutputError(f"{path} exists and is not a GeoPackage; delete it, or choose another name.")
-    if os.path.exists(f"{path}-wal"):
-        raise OutputError(f"{path} is open in another program; close it there, or choose another name.")
+def format_of(path: Path) -> Format:
+    if path.suffix.lower() not in FORMATS:
+        *endings, last = FORMATS
+        raise OutputError(f"{display_name(path)} does not end in a known format; use {', '.join(endings)} or {last}.")
+    return FORMATS[path.suffix.lower()]
 
 
-def write_layer(layer: GeoDataFrame, path: Path) -> None:
+def check_layer_path(path: Path, inputs: Iterable[object] = (), other_outputs: Iterable[PathLike | None] = ()) -> None:
+    """`check_outputs` for a command that writes a layer, with its side files and its format's own rules."""
+    layer_format = format_of(path)
+    side_file = None if layer_format.stored_provenance else _provenance_file(path)
+    check_outputs([path, side_file, *other_outputs], inputs)
+    if layer_format.check:
+        layer_format.check(path)
+
+
+def write_layer(layer: DataFrame, path: Path) -> None:
+    """The provenance that is attached to the layer is stored too."""
     check_layer_path(path)
-    driver = _DRIVERS[path.suffix.lower()]
+    layer_format = format_of(path)
     with staged(path, DataSourceError, DataLayerError, sqlite3.Error) as draft, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        if driver == "Parquet":
-            layer.to_parquet(draft)
-        elif driver in ("GeoJSON", "FlatGeobuf"):  # through memory, as these drivers do not notice a full disk
-            _write(layer, content := io.BytesIO(), path.stem, driver)
-            draft.write_bytes(content.getbuffer())
-        else:
-            _write_files(layer, path, draft, driver)
-    if driver == "ESRI Shapefile":
-        for ending in (*_SHAPEFILE_INDEXES, *([] if layer.crs else [".prj"])):
-            path.with_suffix(ending).unlink(missing_ok=True)  # they describe the layer that was replaced
+        layer_format.write(layer, draft, path)
+        if KEY in layer.attrs and not layer_format.stored_provenance:
+            _provenance_file(draft).write_text(msgspec.json.format(layer.attrs[KEY]) + "\n", "utf-8")
+        stale = [
+            file for file, drafted in zip(_side_files(path), _side_files(draft), strict=True) if not drafted.exists()
+        ]
+    for file in stale:  # they describe the layer that was replaced
+        file.unlink(missing_ok=True)
 
 
-def _write(layer: GeoDataFrame, target: Path | io.BytesIO, name: str, driver: str) -> None:
-    options = _RFC_7946 if driver == "GeoJSON" and layer.crs else {}
-    # Without a stated type, an empty Shapefile would be a layer of lines.
-    pyogrio.write_dataframe(layer, target, name, driver, geometry_type="Polygon", layer_options=options)
+def read_provenance(result: PathLike | DataFrame) -> Provenance | None:
+    """How a result was made: from a layer, table or preview that rsdet wrote, or a table that it returned.
+
+    The answer is None if the result records nothing, as with other programs' layers and those of rsdet 0.2.0.
+    """
+    if isinstance(result, DataFrame):
+        return Provenance.of(result)
+    file, _, layer_name = os.fspath(result).partition("|subset=")[0].partition(LAYER_MARK)
+    path = Path(file)
+    try:
+        text = _stored_provenance(path, layer_name)
+        if text and msgspec.json.decode(text, type=_Versioned).format > FORMAT_VERSION:
+            raise LabelError(f"{path} was written by a later rsdet; upgrade rsdet to read it.")
+        return Provenance.from_json(text) if text else None
+    except (OSError, ValueError, msgspec.DecodeError, ParseError, DataSourceError, DataLayerError) as error:
+        cause = cause_of(error).partition(";")[0]
+        raise LabelError(
+            f"The provenance of {display_name(path)} cannot be read ({cause}); check the file, or make it again."
+        ) from None
 
 
-def _write_files(layer: GeoDataFrame, path: Path, draft: Path, driver: str) -> None:
-    """Under a plain name first, since pyogrio cuts a path at any ; or !."""
-    with tempfile.TemporaryDirectory() as folder:
-        plain, name = Path(folder, f"layer{path.suffix.lower()}"), path.stem if driver == "GPKG" else "layer"
-        if driver == "GPKG" and path.exists():  # its other layers are the user's, and stay
-            with closing(sqlite3.connect(path)) as earlier, closing(sqlite3.connect(plain)) as copy:
-                earlier.backup(copy)
-        _write(layer, plain, name, driver)
-        # GDAL does not report a disk that fills while it closes the file.
-        back = pyogrio.read_dataframe(plain, layer=name)
-        indexed = driver != "GPKG" or pyogrio.read_info(plain, layer=name)["capabilities"]["fast_spatial_filter"]
-        if len(back) != len(layer) or back.geometry.isna().any() or not indexed:
-            raise OSError(f"only part of it reached {tempfile.gettempdir()}")
-        for part in Path(folder).iterdir():
-            shutil.copyfile(part, draft if part == plain else draft.with_suffix(part.suffix))
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def _stored_provenance(path: Path, layer_name: str) -> str | bytes | None:
+    path.stat()  # a missing file is an error, and not a file without provenance
+    if path.suffix.lower() in preview.PICTURE_ENDINGS:
+        return preview.stored_provenance(path)
+    if (layer_format := FORMATS.get(path.suffix.lower())) and layer_format.stored_provenance:
+        return layer_format.stored_provenance(path, layer_name)
+    return _provenance_file(path).read_bytes() if _provenance_file(path).exists() else None
+
+
+def _provenance_file(path: Path) -> Path:
+    return path.with_name(f"{path.name}.{KEY}.json")
+
+
+def _side_files(path: Path) -> list[Path]:
+    return [*shapefile_parts(path), *([] if format_of(path).stored_provenance else [_provenance_file(path)])]
