@@ -24,6 +24,8 @@ __version__ = "0.2.0"
 
 # Huge pages spare a CPU most of its page faults. PyTorch reads this when it makes its first tensor.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+# PyTorch keeps a oneDNN kernel for each count of RoIs that it meets; its default 1,024 add 600 MB to a long scene.
+os.environ.setdefault("LRU_CACHE_CAPACITY", "256")
 # The few operators that Apple's GPUs lack then run on the CPU.
 os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
 
@@ -44,3 +46,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'rsdet' has no attribute {name!r}")
     return getattr(import_module(f"rsdet.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

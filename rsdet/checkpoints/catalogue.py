@@ -1,7 +1,8 @@
-"""The published models that rsdet knows by name, and where they are kept once fetched."""
+"""The bundled and published models that rsdet knows by name, and where they are kept."""
 
 import functools
 import os
+import re
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ import platformdirs
 
 from rsdet.classes import DOTA_15_CLASSES, DOTA_CLASSES, FAIR1M_CLASSES
 
-BUNDLED = "strip-rcnn-n"
+DEFAULT_MODEL = "strip-rcnn-n"
 _CLASSES = {"dota": DOTA_CLASSES, "dota1.5": DOTA_15_CLASSES, "fair1m": FAIR1M_CLASSES}
 
 
@@ -28,8 +29,9 @@ class Entry:
     accuracy: str | None = None
 
     @property
-    def download_url(self) -> str:
-        return self.url or f"https://drive.usercontent.google.com/download?id={self.drive}&export=download&confirm=t"
+    def sha256_prefix(self) -> str:
+        """OpenMMLab ends a file's name with the first eight digits of its SHA-256. Drive's files have none."""
+        return match[1] if (match := re.search(r"-([0-9a-f]{8})\.pth$", self.url or "")) else ""
 
     @property
     def browser_url(self) -> str:
@@ -49,6 +51,11 @@ class Entry:
         folder = os.environ.get("RSDET_CACHE") or platformdirs.user_cache_dir("rsdet", appauthor=False)
         return Path(folder, f"{self.name}.{'safetensors' if self.dataset else 'pth'}")
 
+    @property
+    def download_path(self) -> Path:
+        """Where the publisher's file stays until it has been imported."""
+        return self.path.with_name(f"{self.name}.download.pth")
+
 
 @functools.cache
 def catalogue() -> dict[str, Entry]:
@@ -56,8 +63,10 @@ def catalogue() -> dict[str, Entry]:
     return {name: Entry(name, **values) for name, values in content.items()}
 
 
-def bundled_path() -> Path:
+def bundled_models() -> dict[str, Path]:
+    """Every model file in the weights folder, by name, with the default first."""
     package = Path(__file__).parents[1]
     # A wheel carries the weights inside the package; a checkout has them beside it.
     folder = package / "weights" if (package / "weights").is_dir() else package.parent / "weights"
-    return folder / f"{BUNDLED}.safetensors"
+    paths = [folder / f"{DEFAULT_MODEL}.safetensors", *sorted(folder.glob("[!.]*.safetensors"))]
+    return {path.stem: path for path in paths}

@@ -1,5 +1,6 @@
 """Opens and saves models. No file's code is ever run."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,12 +12,15 @@ from torch import Tensor, nn
 from rsdet.checkpoints import published
 from rsdet.checkpoints.calibration import Calibration
 from rsdet.checkpoints.info import FORMAT_VERSION, ModelInfo
+from rsdet.checkpoints.pth import read_checkpoint
 from rsdet.errors import ModelError, SettingsError
 from rsdet.models.architectures import Network, build_detector
 from rsdet.models.detector import Detector
 from rsdet.support.files import PathLike, staged
+from rsdet.support.redaction import cause_of, display_name, is_remote
 
 _VERSION_KEY, _INFO_KEY = "rsdet_format_version", "rsdet"
+_NAMED_TENSORS = 5  # of each kind that does not fit
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ def open_model(path: Path) -> Model:
         detector = build_detector(info.architecture, len(info.classes), len(info.mean))
     except SettingsError as error:
         raise ModelError(f"{path} is a {info.architecture} model, which this rsdet lacks; upgrade rsdet.") from error
-    fill(detector, tensors, path)
+    load_strict(detector, tensors, path)
     if info.taught_by_fit and isinstance(detector, Detector):
         detector.rpn.keep_to_peaks()
     return Model(str(path), detector.eval(), info)
@@ -57,13 +61,13 @@ def read_calibration(source: PathLike) -> Calibration:
 
 
 def read_weights(path: Path) -> published.Weights:
-    if not path.is_file():
-        raise ModelError(f"{path} does not exist; check the path, or use a name from `rsdet models list`.")
+    if is_remote(path):
+        raise ModelError(f"{display_name(path)} is an address; download the model, and give the file.")
     try:
         with path.open("rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"
         if not is_safetensors:
-            return published.read(path)
+            return published.translate(*read_checkpoint(path), path)
         with safe_open(path, "pt") as content:
             metadata = content.metadata() or {}
             tensors = {name: content.get_tensor(name).clone() for name in content.keys()}  # noqa: SIM118
@@ -73,26 +77,42 @@ def read_weights(path: Path) -> published.Weights:
             raise ModelError(f"{path} was written by a newer rsdet (format {metadata[_VERSION_KEY]}); upgrade rsdet.")
         info = ModelInfo.from_json(metadata[_INFO_KEY])
         return published.Weights(info.architecture, info, tensors)
-    except (SafetensorError, OSError, ValueError, KeyError, TypeError, IndexError, AttributeError) as error:
-        raise ModelError(f"{path} is damaged or not a model file ({error}); download or copy it again.") from error
+    except FileNotFoundError:
+        raise ModelError(f"{path} does not exist; check the path, or use a name from `rsdet models list`.") from None
+    except OSError as error:
+        raise ModelError(f"{path} cannot be read ({cause_of(error)}); check the path and its permissions.") from error
+    except (SafetensorError, ValueError, KeyError, TypeError, IndexError, AttributeError) as error:
+        raise ModelError(
+            f"{path} is damaged or not a model file ({cause_of(error)}); download or copy it again."
+        ) from error
 
 
-def fill(module: nn.Module, tensors: dict[str, Tensor], path: Path) -> None:
-    """Loads every tensor of a module, or fails: no layer is ever left at random."""
+def load_strict(module: nn.Module, tensors: dict[str, Tensor], path: Path) -> None:
+    """Loads every tensor of a module, or names those that do not fit: no layer is ever left at random."""
+    names_in_file = tensors.names_in_file if isinstance(tensors, published.RenamedTensors) else {}
     expected = module.state_dict()
-    counters = {name: torch.tensor(0) for name in expected if name.endswith("num_batches_tracked")}
-    tensors = counters | tensors
-    shared = [name for name in expected if name in tensors]
-    for problem, names in (
-        ("lacks", [name for name in expected if name not in tensors]),
-        ("has unknown", [name for name in tensors if name not in expected]),
-        ("has wrongly shaped", [name for name in shared if tensors[name].shape != expected[name].shape]),
-        ("has NaN or infinity in", [name for name in shared if not tensors[name].float().sum().isfinite()]),
-    ):
-        if names:
-            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-            raise ModelError(f"{path} {problem} tensors ({names[0]}{more}); use a complete file of a supported model.")
+    tensors = {name: torch.tensor(0) for name in expected if name.endswith("num_batches_tracked")} | tensors
+    misfits = defaultdict(list, {"lacks tensors": [name for name in expected if name not in tensors]})
+    for name, tensor in tensors.items():
+        label = names_in_file.get(name, name)
+        if name not in expected:
+            misfits["has unknown tensors"].append(f"{label} {list(tensor.shape)}")
+        elif tensor.shape != expected[name].shape:
+            shapes = f"{list(tensor.shape)} in place of {list(expected[name].shape)}"
+            misfits["has wrongly shaped tensors"].append(f"{label} {shapes}")
+        elif not tensor.float().sum().isfinite():
+            misfits["has NaN or infinity in tensors"].append(label)
+    if problems := [f"{problem} ({_first_few(labels)})" for problem, labels in misfits.items() if labels]:
+        raise ModelError(f"{path} {' and '.join(problems)}; use a complete file of a supported model.")
     module.load_state_dict({name: tensors[name].to(expected[name].dtype) for name in expected}, assign=True)
+
+
+fill = load_strict  # until training has moved to the new name
+
+
+def _first_few(labels: list[str]) -> str:
+    rest = len(labels) - _NAMED_TENSORS
+    return ", ".join(labels[:_NAMED_TENSORS]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def save_model(path: Path, detector: nn.Module, info: ModelInfo) -> None:

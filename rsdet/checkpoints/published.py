@@ -1,20 +1,16 @@
 """Files in the layouts of the papers' authors and of OpenMMLab, recognised by their tensors."""
 
 import logging
-import pickle
 import re
-import warnings
-from collections import OrderedDict
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from rsdet.checkpoints.info import ModelInfo
 from rsdet.checkpoints.key_names import our_name
+from rsdet.checkpoints.mm_config import stated_normalisation
 from rsdet.classes import DIOR_CLASSES, DOTA_15_CLASSES, DOTA_20_CLASSES, DOTA_CLASSES, FAIR1M_CLASSES
 from rsdet.errors import ModelError
 from rsdet.models.architectures import ARCHITECTURES, STRIPNET_SHAPES, UNSHARED
@@ -29,48 +25,20 @@ _UNUSED_BY_STRIP_HEAD = r"|roi_head\.bbox_head\.fc_reg\.(weight|bias)"
 _READS_FLAT_ROI = re.compile(r"head\..*(_layers\.0|box_deltas)\.weight")
 _POINTWISE = re.compile(r"rpn\.(objectness|deltas|free_deltas)\.weight")
 _CLASS_LAYERS = {"head.class_logits.weight": 1, "head.oriented.class_logits.weight": 1, "levels.0.logits.weight": 0}
-# Training logs and settings that are saved beside the weights. Each is read as a dummy, and never built.
-_BOOKKEEPING = (
-    "argparse.Namespace", "builtins.getattr", "mmengine.logging.history_buffer.HistoryBuffer", "numpy.dtype",
-    "numpy.ndarray", "numpy.core.multiarray._reconstruct", "numpy.core.multiarray.scalar",
-    "numpy._core.multiarray._reconstruct", "numpy._core.multiarray.scalar",
-)  # fmt: skip
-_SETTINGS = ("mmcv.utils.config.ConfigDict", "mmengine.config.config.ConfigDict")
+
+
+class RenamedTensors(dict[str, Tensor]):
+    """Tensors under our names. `names_in_file` lets an error name them as their file does."""
+
+    def __init__(self, state: dict[str, Tensor], architecture: str) -> None:
+        self.names_in_file = {our_name(key, architecture): key for key in state}
+        super().__init__({name: state[key] for name, key in self.names_in_file.items()})
 
 
 class Weights(NamedTuple):
     architecture: str
     info: ModelInfo | None  # a file with only a backbone has none
     tensors: dict[str, Tensor]  # under our names
-
-
-class _Dummy:
-    def __init__(self, *_: object) -> None:
-        pass
-
-    def __setstate__(self, _: object) -> None:
-        pass
-
-
-class _DummyMapping:
-    def __new__(cls, *_: object) -> Any:
-        return OrderedDict()  # the restricted unpickler fills no other kind of mapping
-
-
-def read(path: Path) -> Weights:
-    dummies: list[Callable[..., Any] | tuple[Callable[..., Any], str]] = [(_Dummy, name) for name in _BOOKKEEPING]
-    dummies += [(_DummyMapping, name) for name in _SETTINGS]
-    try:
-        with torch.serialization.safe_globals(dummies), warnings.catch_warnings(), path.open("rb") as file:
-            warnings.simplefilter("ignore")
-            content = torch.load(file, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
-        if code := re.search(r"GLOBAL (\S+)", str(error)):
-            raise ModelError(
-                f"{path} would run code ({code[1]}) if opened; ask its source for plain weights."
-            ) from error
-        raise ModelError(f"{path} is damaged or not a model file; download or copy it again.") from error
-    return translate(content.get("state_dict", content.get("model", content)), content.get("meta") or {}, path)
 
 
 def translate(state: dict[str, Tensor], meta: dict[str, Any], path: Path) -> Weights:
@@ -80,7 +48,7 @@ def translate(state: dict[str, Tensor], meta: dict[str, Any], path: Path) -> Wei
     architecture = _recognise(state, path)
     unused = re.compile(_UNUSED + _UNUSED_BY_STRIP_HEAD * architecture.startswith("strip"))
     ignored = [key for key in state if unused.fullmatch(key)]
-    tensors = {our_name(key, architecture): tensor for key, tensor in state.items() if not unused.fullmatch(key)}
+    tensors = RenamedTensors({key: tensor for key, tensor in state.items() if key not in ignored}, architecture)
     if ignored:
         log.info(
             "%s: %d tensors used, and %d that no detector needs ignored, such as %s.",
@@ -100,9 +68,11 @@ def translate(state: dict[str, Tensor], meta: dict[str, Any], path: Path) -> Wei
     counts = [len(tensors[name]) - background for name, background in _CLASS_LAYERS.items() if name in tensors]
     if not counts:
         raise ModelError(f"{path} lacks the tensors of its class layer; use a complete file of a supported model.")
-    stated = meta.get("CLASSES") or (meta.get("dataset_meta") or {}).get("classes")
-    info = ModelInfo(architecture, _classes(stated, counts[0], path), _TERMS)
-    if architecture.startswith("rtmdet"):
+    class_names = meta.get("CLASSES") or (meta.get("dataset_meta") or {}).get("classes")
+    info = ModelInfo(architecture, _classes(class_names, counts[0], path), _TERMS)
+    if stated := stated_normalisation(meta):
+        info = replace(info, bands=info.bands[:: 1 if stated.is_rgb else -1], mean=stated.mean, std=stated.std)
+    elif architecture.startswith("rtmdet"):
         info = replace(info, bands=info.bands[::-1], mean=info.mean[::-1], std=info.std[::-1])
     return Weights(architecture, info, tensors)
 
@@ -131,7 +101,7 @@ def _recognise(state: dict[str, Tensor], path: Path) -> str:
 
 def _classes(stated: Any, count: int, path: Path) -> tuple[str, ...]:
     names = tuple(map(str, [stated] if isinstance(stated, str) else stated or ()))
-    if len(names) == count:
+    if len(set(names)) == len(names) == count:
         return names
     known = (DOTA_CLASSES, DOTA_15_CLASSES, DOTA_20_CLASSES, DIOR_CLASSES, FAIR1M_CLASSES, ("ship",))
     assumed = next((names for names in known if len(names) == count), tuple(f"class-{index}" for index in range(count)))

@@ -23,7 +23,7 @@ def models(context: typer.Context) -> None:
 
 @app.command("list")
 def list_models() -> None:
-    """Show the bundled model and the published ones.
+    """Show the bundled models and the published ones.
 
     \b
     Example:
@@ -34,7 +34,7 @@ def list_models() -> None:
             model["name"] + " *" * bool(model["file"]),
             str(len(model["classes"]) or ("backbone" if model["architecture"] else "unknown")),
             str(model["size_mb"] or ""),
-            f"{model['accuracy']} ({model['measured_by']})" if model["accuracy"] else "",
+            f"{model['accuracy']} ({model['measured_by']})" if model.get("accuracy") else "",
             model["terms"].partition(" (")[0],
         )
         for model in rsdet.list_models()
@@ -52,6 +52,8 @@ def info(model: Annotated[str | None, typer.Argument(metavar="[NAME|FILE]")] = N
       rsdet models info run/model.safetensors
     """
     for key, value in rsdet.model_info(model).items():
+        if isinstance(value, dict):
+            value = [f"{name} {number}" for name, number in value.items()] or None
         shown = ", ".join(map(str, value)) if isinstance(value, list | tuple) else value
         print(f"{key}: {'none' if shown is None else shown}")
 
