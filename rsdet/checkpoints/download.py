@@ -58,7 +58,8 @@ def _fetch(entry: Entry, path: Path) -> str | None:
         try:
             gdown.download(entry.browser_url, file, quiet=True, use_cookies=False, progress=show, timeout=_TIMEOUT_S)
         except requests.HTTPError as error:
-            return "the server answered " + cause_of(error).partition(" for url")[0]
+            assert error.response is not None
+            return f"the server answered {error.response.status_code} {error.response.reason}"
         except gdown.FileURLRetrievalError as error:  # Drive's own words are its second paragraph
             return "Google Drive: " + " ".join(" ".join(str(error).split("\n\n")[:2][-1:]).split()).rstrip(".")
         except gdown.DownloadError as error:

@@ -107,7 +107,7 @@ def test_drives_confirmation_form_is_followed(host, publish, checkpoint):
 @pytest.mark.parametrize(
     "cause",
     [
-        "404 Client Error: Not Found",
+        "404 Not Found",
         "Too many users",
         "domain is for sale",
         "incomplete",
@@ -119,7 +119,7 @@ def test_a_failed_download_names_its_cause_and_leaves_nothing(cli, host, publish
     publish(None if cause == "Too many users" else checkpoint)
     half = checkpoint[: len(checkpoint) // 2]
     answers = {
-        "404 Client Error: Not Found": (404, b"", HTML),
+        "404 Not Found": (404, b"", HTML),
         "Too many users": (200, QUOTA, HTML),
         "domain is for sale": (200, b"<!DOCTYPE html><title>This domain is for sale</title>", HTML),
         "incomplete": (200, half, {"Content-Length": len(checkpoint)}),
