@@ -7,7 +7,7 @@ from rasterio.enums import ColorInterp
 from rasterio.io import DatasetReader
 
 from rsdet.errors import SettingsError
-from rsdet.imagery.sources import display_name
+from rsdet.imagery.memory import source_name
 
 MAX_BANDS = 128
 _RGB = ("red", "green", "blue")
@@ -27,7 +27,7 @@ def choose_bands(raster: DatasetReader, wanted: Sequence[int] | None = None) -> 
     if wanted is not None:
         if not 0 < len(wanted) <= MAX_BANDS or not all(1 <= band <= raster.count for band in wanted):
             raise SettingsError(
-                f"{display_name(raster.name)} has bands 1 to {raster.count}, so it cannot show "
+                f"{source_name(raster.name)} has bands 1 to {raster.count}, so it cannot show "
                 f"{','.join(map(str, wanted))}; set --bands to one of them, or to three as red,green,blue."
             )
         return BandChoice(tuple(wanted), "by --bands, here or in training")

@@ -1,15 +1,21 @@
 """Where a raster's pixels lie on the map, and how large they are on the ground."""
 
+import functools
 import math
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import rasterio
+import shapely
 from numpy.typing import NDArray
 from pyproj import CRS, Geod, Transformer
 from pyproj.crs import GeographicCRS
 from pyproj.exceptions import CRSError
+from rasterio.control import GroundControlPoint
 from rasterio.io import DatasetReader
 from rasterio.transform import GCPTransformer, RPCTransformer
 
@@ -17,12 +23,30 @@ from rsdet.errors import RasterError, SettingsError
 
 Points = NDArray[np.float64]  # (..., 2), x first
 PIXELS_AS_MAP = np.array([1, -1])  # QGIS draws a plain image below the x axis
+_DEFAULT_HEIGHT_M = 0  # at which GDAL and QGIS draw a raster with RPCs
+_FEW_GCPS = 5  # up to here GDAL fits no curved surface
+_WELL_SPREAD = 0.1  # the share of a raster that its GCPs enclose
 
 
 def on_earth(stated: object) -> CRS | None:
-    """None for a local or undefined grid, on which nothing can be measured or reprojected."""
-    crs = CRS.from_user_input(stated).to_2d() if stated else None
-    return crs if crs and crs.geodetic_crs and not crs.name.lower().startswith("undefined") else None
+    """None for a local or undefined grid, on which nothing can be reprojected."""
+    if isinstance(stated, rasterio.CRS):
+        stated = stated.to_wkt(version="WKT2_2019")
+    return _on_earth(stated) if stated else None
+
+
+@functools.lru_cache(maxsize=256)  # PROJ takes milliseconds over each, and thousands of scenes may share one
+def _on_earth(stated: object) -> CRS | None:
+    crs = CRS.from_user_input(stated).to_2d()
+    return crs if crs.geodetic_crs and not crs.name.lower().startswith("undefined") else None
+
+
+@functools.lru_cache(maxsize=256)
+def _to_degrees(crs: CRS) -> Transformer:
+    # Some geodetic systems count in grads, so the datum is kept and the axes are not.
+    geodetic = crs.geodetic_crs
+    assert geodetic is not None
+    return Transformer.from_crs(crs, GeographicCRS(datum=geodetic.datum), always_xy=True)
 
 
 @dataclass(frozen=True)
@@ -31,16 +55,9 @@ class Geodesy:
 
     crs: CRS
 
-    @cached_property
-    def _to_degrees(self) -> Transformer:
-        # Some geodetic systems count in grads, so the datum is kept and the axes are not.
-        geodetic = self.crs.geodetic_crs
-        assert geodetic is not None
-        return Transformer.from_crs(self.crs, GeographicCRS(datum=geodetic.datum), always_xy=True)
-
     def degrees(self, points: Points) -> Points:
         """Longitude and latitude."""
-        return np.stack(self._to_degrees.transform(points[..., 0], points[..., 1]), -1)
+        return np.stack(_to_degrees(self.crs).transform(points[..., 0], points[..., 1]), -1)
 
     def between(self, start: Points, end: Points) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Azimuth in degrees clockwise from true north, and distance in metres."""
@@ -52,7 +69,7 @@ class Geodesy:
 
 
 class Georeference:
-    """A raster's georeferencing: its geotransform, else its GCPs, else its RPCs, as GDAL ranks them.
+    """A raster's georeferencing: its geotransform, else its GCPs, else its RPCs, which also outrank rough corners.
 
     With none of them, map coordinates are pixels with y negated. `crs` and `pixel_size`, the width of a pixel
     in metres, stand in for what the raster does not state.
@@ -61,21 +78,26 @@ class Georeference:
     def __init__(self, raster: DatasetReader, crs: str | None = None, pixel_size: float | None = None) -> None:
         if pixel_size is not None and not 0 < pixel_size < math.inf:
             raise SettingsError(f"--pixel-size is {pixel_size:g}; give the width of a pixel in metres, above 0.")
-        self._pixel_size = pixel_size
         self._size = np.array([raster.width, raster.height], float)
-        self._affine = np.array(raster.transform).reshape(3, 3)[:2]
-        gcps, gcp_crs = raster.gcps
-        self._gcps, self._rpcs = None, None
-        stated = raster.crs
-        if not raster.transform.is_identity:
+        self._matrix = np.array(raster.transform).reshape(3, 3)  # pixels to map, in homogeneous coordinates
+        self._gcps, self._rpcs, self._height_m = None, None, _DEFAULT_HEIGHT_M
+        (gcps, gcp_crs), stated = raster.gcps, raster.crs
+        if raster.rpcs and _is_roughly_placed(raster):
+            self.method, self._rpcs, stated = "RPCs", raster.rpcs, "EPSG:4326"
+            self._height_m = raster.rpcs.height_off  # the corners were on the terrain too
+        elif not raster.transform.is_identity:
             self.method = "geotransform"
         elif len(gcps) >= 3:
-            self.method, self._gcps, stated = "ground control points", gcps, gcp_crs
+            self.method, stated = "ground control points", gcp_crs
+            if (homography := _homography(gcps, self._size)) is None:
+                self._gcps = gcps
+            else:
+                self._matrix = homography
         elif raster.rpcs:
             self.method, self._rpcs, stated = "RPCs", raster.rpcs, "EPSG:4326"
         else:
-            self.method, self._affine, stated, crs = "pixels", np.eye(2, 3) * PIXELS_AS_MAP[:, None], None, None
-        beside = Path(raster.name).with_suffix(".prj")  # ArcGIS's companion to a world file, which GDAL passes over
+            self.method, self._matrix, stated, crs = "pixels", np.diag([*PIXELS_AS_MAP, 1.0]), None, None
+        beside = Path(os.path.splitext(raster.name)[0] + ".prj")  # ArcGIS writes it, and GDAL passes over it
         try:
             self.crs = on_earth(stated) or on_earth(crs)
         except CRSError as error:
@@ -87,15 +109,18 @@ class Georeference:
                 raise RasterError(f"{beside} does not hold a CRS; correct it, or give --crs.") from error
         if self._gcps:
             self.outline()  # GDAL refuses points that fix no position, such as three in a line
+        self.metres_per_unit: float | None = None  # of the map, for a raster that has a scale but no CRS
+        if self.crs is None and pixel_size:
+            self.metres_per_unit = pixel_size / math.dist(*self.to_map(self._size / 2 + [[0, 0], [1, 0]]))
+        elif self.crs is None and stated:
+            self.metres_per_unit = _local_unit_m(CRS.from_user_input(stated))
 
     def to_map(self, pixels: Points) -> Points:
         if self._gcps is None and self._rpcs is None:
-            return pixels @ self._affine[:, :2].T + self._affine[:, 2]
+            return _project(self._matrix, pixels)
         if not pixels.size:
             return pixels
-        # GDAL's inverse of RPCs stops a tenth of a pixel from the answer, which would bend small boxes.
-        exact = {"RPC_PIXEL_ERROR_THRESHOLD": 1e-4}
-        with GCPTransformer(self._gcps) if self._gcps else RPCTransformer(self._rpcs, **exact) as transformer:
+        with self._transformer() as transformer:
             x, y = transformer.xy(pixels[..., 1].ravel(), pixels[..., 0].ravel(), offset="ul")
         return np.stack([x, y], -1).reshape(pixels.shape)
 
@@ -105,10 +130,10 @@ class Georeference:
             turns = np.round((points[..., :1] - self.to_map(self._size / 2)[0]) / 360)
             points = points - turns * (360, 0)
         if self._gcps is None and self._rpcs is None:
-            return (points - self._affine[:, 2]) @ np.linalg.inv(self._affine[:, :2]).T
+            return _project(np.linalg.inv(self._matrix), points)
         if not points.size:
             return points
-        with GCPTransformer(self._gcps) if self._gcps else RPCTransformer(self._rpcs) as transformer:
+        with self._transformer() as transformer:
             row, column = transformer.rowcol(points[..., 0].ravel(), points[..., 1].ravel(), op=np.positive)
         return np.stack([column, row], -1).reshape(points.shape)
 
@@ -117,17 +142,10 @@ class Georeference:
         corners = np.array([[0, 0], [1, 0], [1, 1], [0, 1]]) * (self._size - 2 * inset_px) + inset_px
         return self.to_map(np.linspace(corners, np.roll(corners, -1, 0), 16, endpoint=False, axis=1).reshape(-1, 2))
 
-    @cached_property
-    def metres_per_unit(self) -> float | None:
-        """The length of one map unit, for a raster that has no CRS and was told its pixel size."""
-        if self.crs or not self._pixel_size:
-            return None
-        return self._pixel_size / math.dist(*self.to_map(self._size / 2 + [[0, 0], [1, 0]]))
-
     @property
     def unit(self) -> str:
         """Of the distances that `between` gives."""
-        return "m" if self.crs or self._pixel_size else "px"
+        return "m" if self.crs or self.metres_per_unit else "px"
 
     def between(self, start: Points, end: Points) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """From map points, the azimuth in degrees clockwise from north (without a CRS, from up), and the distance."""
@@ -142,9 +160,65 @@ class Georeference:
 
     @cached_property
     def pixel_axes_m(self) -> NDArray[np.float64] | None:
-        """Columns: one pixel right and one down at the raster's centre, in metres east and south."""
+        """`pixel_axes_at` the raster's centre."""
+        return self.pixel_axes_at(self._size / 2)
+
+    def pixel_axes_at(self, pixel: Points) -> NDArray[np.float64] | None:
+        """Columns: one pixel right and one down, in metres east and south. None if the scale is not known."""
         if self.unit != "m":
             return None
-        centre = np.tile(self._size / 2, (2, 1))
-        azimuth, distance = self.between(self.to_map(centre), self.to_map(centre + np.eye(2)))
+        start = np.tile(pixel, (2, 1))
+        azimuth, distance = self.between(self.to_map(start), self.to_map(start + np.eye(2)))
         return np.array([np.sin(np.radians(azimuth)), -np.cos(np.radians(azimuth))]) * distance
+
+    def _transformer(self) -> GCPTransformer | RPCTransformer:
+        if self._gcps:
+            return GCPTransformer(self._gcps)
+        # GDAL's inverse of RPCs stops a tenth of a pixel from the answer, which would bend small boxes.
+        return RPCTransformer(self._rpcs, RPC_PIXEL_ERROR_THRESHOLD=1e-4, RPC_HEIGHT=self._height_m)
+
+
+def _project(matrix: NDArray[np.float64], points: Points) -> Points:
+    projected = points @ matrix[:, :2].T + matrix[:, 2]
+    return projected[..., :2] / projected[..., 2:]
+
+
+def _local_unit_m(grid: CRS) -> float | None:
+    """A site's grid states its unit. The stand-ins that GDAL and GeoPackage write for no CRS do not mean theirs."""
+    if not grid.is_engineering or not grid.axis_info:
+        return None
+    axis = grid.axis_info[0]
+    is_stand_in = any(name.lower().startswith(("undefined", "unknown")) for name in (grid.name, axis.unit_name))
+    return None if is_stand_in else axis.unit_conversion_factor
+
+
+def _spread(gcps: Sequence[GroundControlPoint], size: Points) -> float:
+    return float(shapely.MultiPoint([(point.col, point.row) for point in gcps]).convex_hull.area / size.prod())
+
+
+def _is_roughly_placed(raster: DatasetReader) -> bool:
+    """By a NITF header's rounded corners, or by a few GCPs that are only its corners or lie in one part of it."""
+    if raster.driver == "NITF":
+        return "NITF_IGEOLO" in raster.tags() and "GEOLOB" not in raster.tags(ns="TRE")
+    gcps, size = raster.gcps[0], np.array([raster.width, raster.height])
+    is_by_few_gcps = raster.transform.is_identity and 3 <= len(gcps) <= _FEW_GCPS
+    return is_by_few_gcps and not _WELL_SPREAD < _spread(gcps, size) < 0.98
+
+
+def _homography(gcps: Sequence[GroundControlPoint], size: Points) -> NDArray[np.float64] | None:
+    """The perspective that four or five GCPs fix, as in GDAL's warper. None where it would be wild away from them."""
+    if not 4 <= len(gcps) <= _FEW_GCPS or _spread(gcps, size) < _WELL_SPREAD:
+        return None
+    pixels = np.array([[point.col / size[0], point.row / size[1], 1] for point in gcps])
+    places = np.array([[point.x, point.y] for point in gcps])
+    centre, scale = places.mean(0), np.ptp(places, axis=0).max() or 1
+    x, y = ((places - centre) / scale).T[..., None]
+    equations = np.block([[pixels, 0 * pixels, -x * pixels], [0 * pixels, pixels, -y * pixels]])
+    _, strengths, solutions = np.linalg.svd(equations)
+    unit_square = solutions[-1].reshape(3, 3)
+    depths = unit_square[2] @ [[0, 1, 1, 0], [0, 0, 1, 1], [1, 1, 1, 1]]
+    is_fixed = strengths[7] > 1e-3 * strengths[0] and abs(np.linalg.det(unit_square)) > 1e-6
+    if not is_fixed or depths.min() * depths.max() <= 0:  # points in a line, or a horizon within the raster
+        return None
+    to_map = np.array([[scale, 0, centre[0]], [0, scale, centre[1]], [0, 0, 1]])
+    return np.asarray(to_map @ unit_square @ np.diag([*1 / size, 1]))

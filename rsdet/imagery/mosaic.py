@@ -102,7 +102,7 @@ def _sorted_by(keyed: Iterable[tuple[Hashable, _Sheet]]) -> list[list[_Sheet]]:
 
 def _frames(sheets: Sequence[_Sheet]) -> NDArray[np.float64]:
     """Left, top, right and bottom, in the first sheet's pixels."""
-    corners = np.array([~sheets[0].grid * (sheet.grid.c, sheet.grid.f) for sheet in sheets])
+    corners = np.array([~sheets[0].grid @ (sheet.grid.c, sheet.grid.f) for sheet in sheets])
     return np.hstack([corners, corners + [sheet.size for sheet in sheets]])
 
 
@@ -137,7 +137,7 @@ def _write_vrt(
         return band
 
     root = Element("VRTDataset", rasterXSize=str(frames[:, 2].max()), rasterYSize=str(frames[:, 3].max()))
-    grid = sheets[0].grid * Affine.translation(*(-frames[0, :2]).tolist())
+    grid = sheets[0].grid @ Affine.translation(*(-frames[0, :2]).tolist())
     SubElement(root, "GeoTransform").text = ",".join(map(repr, grid.to_gdal()))
     with Scene(sheets[0].source, bands=bands, crs=crs) as scene:
         raster = scene.raster

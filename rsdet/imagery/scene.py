@@ -14,7 +14,8 @@ from rasterio.windows import Window
 from rsdet.imagery.bands import choose_bands
 from rsdet.imagery.blank import blank_finder
 from rsdet.imagery.ground import Georeference
-from rsdet.imagery.sources import display_name, open_raster, reading
+from rsdet.imagery.memory import source_name
+from rsdet.imagery.sources import open_raster, reading
 from rsdet.imagery.stretch import Stretch
 
 _SAMPLE_PIXELS = 1 << 21
@@ -38,7 +39,7 @@ class Scene:
         name: str | None = None,
     ) -> None:
         self.source, self.radar = source, radar
-        self.name = name or display_name(source)
+        self.name = name or source_name(source)
         self.raster = open_raster(source)
         self.width: int = self.raster.width
         self.height: int = self.raster.height

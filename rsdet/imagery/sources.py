@@ -14,7 +14,10 @@ from rasterio.errors import NotGeoreferencedWarning, RasterioError
 from rasterio.io import DatasetReader
 
 from rsdet.errors import RasterError
-from rsdet.support.files import PREVIEW_MARK
+from rsdet.imagery.memory import source_name
+from rsdet.imagery.orientation import upright_vrt
+from rsdet.support.files import exists, is_preview
+from rsdet.support.redaction import cause_of, display_name, is_remote
 
 # Plain pictures are ordinary input here. `catch_warnings` would not be safe among threads.
 warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
@@ -36,31 +39,16 @@ _GDAL_DEFAULTS = {
 }
 
 
-def is_remote(source: str) -> bool:
-    return bool(re.match(r"[a-z][a-z0-9+]+://|/vsi", source, re.IGNORECASE))
-
-
-def display_name(source: str) -> str:
-    """A path as given, or a URL without the password or signature that it may carry."""
-    return re.sub(r"//[^/]*@", "//", source.partition("?")[0]) if is_remote(source) else source
-
-
 def _rasters_under(folder: Path) -> list[Path]:
     """Without hidden copies, previews or a mosaic's members, whose objects would be counted twice."""
     paths = sorted(path for path in folder.rglob("*") if path.suffix.lower() in RASTER_ENDINGS and path.is_file())
     paths = [path for path in paths if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
-    paths = [path for path in paths if not _is_preview(path)]
+    paths = [path for path in paths if not is_preview(path)]
     members: set[Path] = set()
     for mosaic in (path for path in paths if path.suffix.lower() == ".vrt"):
         with open_raster(str(mosaic)) as raster:
             members |= {Path(file).resolve() for file in raster.files} - {mosaic.resolve()}
     return [path for path in paths if path.resolve() not in members]
-
-
-def _is_preview(path: Path) -> bool:
-    with suppress(OSError), path.open("rb") as file:  # opening it as a raster will say what is wrong
-        return PREVIEW_MARK.encode() in file.read(128)
-    return False
 
 
 def find_rasters(sources: Iterable[str | os.PathLike[str]]) -> dict[str, str]:
@@ -86,7 +74,7 @@ def find_rasters(sources: Iterable[str | os.PathLike[str]]) -> dict[str, str]:
 def reading(source: str, *, whole: bool = False) -> Iterator[None]:
     """Surrounds every call into GDAL about `source`. `whole` announces a read of all its pixels at once."""
     options = {name: value for name, value in _GDAL_DEFAULTS.items() if name not in os.environ}
-    if whole and source.lower().endswith(".png") and not is_remote(source):
+    if whole and source.lower().endswith(".png") and os.path.isfile(source):
         with open(source, "rb") as file:
             file.seek(-8, os.SEEK_END)
             if file.read(4) == b"IEND":  # not cut short, so the decoder that is twice as fast is safe
@@ -95,13 +83,17 @@ def reading(source: str, *, whole: bool = False) -> Iterator[None]:
         with rasterio.Env(**options):
             yield
     except (RasterioError, CPLE_BaseError) as error:
-        cause = str(error.__cause__ or error).replace(source, display_name(source))
-        cause = re.sub(r"\?\S+", "", " ".join(cause.split())).rstrip(".")
-        if is_remote(source):
+        cause = cause_of(error.__cause__ or error)
+        if "Range downloading not supported" in cause:
+            advice = "its server cannot send parts of a file, so download it and name the copy"
+        elif "Permission denied" in cause:
+            advice = "allow reading it"
+        elif (is_remote(source) and not source.startswith("/vsimem/")) or "HTTP" in cause:
             advice = "check the address and the connection, then run the same command again"
         else:
             advice = "it may be cut short or not an image, so copy or export it again"
-        raise RasterError(f"{display_name(source)} cannot be read as a raster ({cause}); {advice}.") from error
+        # GDAL's own error may quote a signed address, which a traceback would show.
+        raise RasterError(f"{source_name(source)} cannot be read as a raster ({cause}); {advice}.") from None
 
 
 def scene_stem(name: str) -> str:
@@ -116,15 +108,44 @@ def limit_block_cache(size_bytes: int) -> rasterio.Env:
     return rasterio.Env(**{} if "GDAL_CACHEMAX" in os.environ else wanted)
 
 
-def open_raster(source: str) -> DatasetReader:
-    if not is_remote(source) and not Path(source).exists():
+def is_placed(raster: DatasetReader) -> bool:
+    """Whether a raster has georeferencing of any kind."""
+    return bool(not raster.transform.is_identity or len(raster.gcps[0]) >= 3 or raster.rpcs)
+
+
+def is_connection_string(source: str) -> bool:
+    """Such as NETCDF:"a.nc":Band1, or a tile service's XML: GDAL's names for rasters that are not one file."""
+    return bool(re.match(r"[A-Za-z]\w+:|<\w", source)) and not is_remote(source) and not os.path.lexists(source)
+
+
+def open_dataset(source: str) -> DatasetReader:
+    """As GDAL has it, which may be a container with no bands of its own."""
+    if not is_remote(source) and not is_connection_string(source) and not exists(source, RasterError):
         raise RasterError(f"{source} does not exist; check the path.")
     with reading(source):
-        raster = rasterio.open(source)
+        if not is_remote(source) or source.startswith("/vsimem/") or "GDAL_DISABLE_READDIR_ON_OPEN" in os.environ:
+            return rasterio.open(source)
+        # Listing a server's folder and asking for side files take dozens of requests, and a COG needs none of them.
+        with rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN="EMPTY_DIR"), suppress(RasterioError):
+            raster = rasterio.open(source)
+            if raster.crs and raster.tags(ns="IMAGE_STRUCTURE").get("LAYOUT") == "COG":
+                return raster
+            raster.close()
+        return rasterio.open(source)
+
+
+def open_raster(source: str) -> DatasetReader:
+    """A picture is turned as viewers show it. A georeferenced raster is left as stored, as a GIS leaves it."""
+    raster = open_dataset(source)
     if raster.count and "complex" not in raster.dtypes[0]:
-        return raster
+        with reading(source):
+            if is_placed(raster) or (upright := upright_vrt(raster)) is None:
+                return raster
+            raster.close()
+            return rasterio.open(upright)
     problem = "holds complex radar values; convert it to amplitude first"
     if not raster.count:
-        problem = "has no bands of its own; export one of its subdatasets with gdal_translate"
+        example = f", such as {display_name(raster.subdatasets[0])}" if raster.subdatasets else ""
+        problem = f"has no bands of its own; name one of its subdatasets{example}"
     raster.close()
-    raise RasterError(f"{display_name(source)} {problem}.")
+    raise RasterError(f"{source_name(source)} {problem}.")

@@ -24,7 +24,7 @@ class Stretch:
     gamma: float = 1
 
     @classmethod
-    def fit(cls, values: NDArray[Any]) -> "Stretch":
+    def fit(cls, values: NDArray[Any]) -> Stretch:
         """From valid pixels, as (bands, N)."""
         if not values.size:
             return cls((0.0,) * len(values), (1.0,) * len(values))

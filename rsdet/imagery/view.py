@@ -4,6 +4,7 @@ import math
 
 import cv2
 import numpy as np
+import shapely
 from numpy.typing import NDArray
 from rasterio.windows import Window
 
@@ -21,6 +22,7 @@ class SceneView:
     """View pixels are the raster's, scaled on each axis, then flipped and unsheared if need be.
 
     `gsd_m` sets their size; without it they are the raster's finer side, held within `gsd_range_m`.
+    The raster's pixels are measured in the middle of `area`, the part of it that will be read.
     """
 
     def __init__(
@@ -30,27 +32,31 @@ class SceneView:
         gsd_m: float | None = None,
         gsd_range_m: tuple[float, float] | None = None,
         scale: float = 1,
+        area: shapely.Geometry | None = None,
     ) -> None:
         self.scene = scene
         self.native_gsd_m: float | None = None
         self.gsd_m: float | None = None
         self._flipped, self._shear = False, 0.0
         zoom = np.ones(2)
-        axes = scene.ground.pixel_axes_m
+        if area is None or area.is_empty:
+            axes = scene.ground.pixel_axes_m
+        else:
+            axes = scene.ground.pixel_axes_at(shapely.get_coordinates(area.centroid)[0])
         if axes is not None:
-            area = float(np.linalg.det(axes)) if np.isfinite(axes).all() else 0
-            if abs(area) < _FINEST_PIXEL_M**2:  # as when degrees are tagged as metres
+            signed_area = float(np.linalg.det(axes)) if np.isfinite(axes).all() else 0
+            if abs(signed_area) < _FINEST_PIXEL_M**2:  # as when degrees are tagged as metres
                 raise RasterError(f"{scene.name} has coordinates that its CRS cannot have; correct its CRS.")
             across = float(np.linalg.norm(axes[:, 0]))
-            sides = np.array([across, abs(area) / across])
+            sides = np.array([across, abs(signed_area) / across])
             self.native_gsd_m = float(sides.min())
             self.gsd_m = gsd_m or self._suitable_gsd(self.native_gsd_m, gsd_range_m)
             zoom = sides / self.gsd_m
             if np.abs(zoom - 1).max() < _TOLERANCE:
                 zoom, self.gsd_m = np.ones(2), self.native_gsd_m
             self.gsd_m /= scale
-            self._flipped = area < 0
-            shear = float(axes[:, 0] @ axes[:, 1]) / area
+            self._flipped = signed_area < 0
+            shear = float(axes[:, 0] @ axes[:, 1]) / signed_area
             self._shear = shear if abs(shear) > _TOLERANCE else 0.0
         elif gsd_m:
             raise SettingsError(f"{scene.name} has no known pixel size, so --gsd cannot apply; add --pixel-size.")

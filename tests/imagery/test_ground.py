@@ -8,6 +8,7 @@ import numpy as np
 import pyogrio
 import pytest
 import rasterio
+import rasterio.shutil
 import shapely
 from helpers import UTM, BlobDetector, detections, planted, write_raster
 from pyproj import Geod, Transformer
@@ -30,7 +31,7 @@ def ship_scene(path, crs, lon, lat, pixel):
     local = f"+proj=aeqd +lon_0={lon} +lat_0={lat} +datum=WGS84"
     source = planted(800, 800, [(400, 400, 160, 40, -math.pi / 4)])
     centre = Transformer.from_crs(4326, crs, always_xy=True).transform(lon, lat)
-    transform = Affine.translation(*centre) * pixel * Affine.translation(-190, -170)
+    transform = Affine.translation(*centre) @ pixel * Affine.translation(-190, -170)
     values = np.zeros((3, 360, 400), np.uint8)
     reproject(
         source,
@@ -55,9 +56,9 @@ GRIDS = {
     "northing first": ("EPSG:4549", 120, 30, Affine.scale(0.25, -0.25)),
     "oblong pixels": ("EPSG:32631", 3, 45, Affine.scale(0.15, -0.4)),
     "south up": ("EPSG:32631", 3, 45, Affine.scale(0.25, 0.25)),
-    "rotated": ("EPSG:32631", 3, 45, Affine.rotation(30) * Affine.scale(0.25, -0.25)),
-    "sheared": ("EPSG:32631", 3, 45, Affine.shear(25, 0) * Affine.scale(0.25, -0.25)),
-    "sheared and south up": ("EPSG:32631", 3, 45, Affine.shear(25, 0) * Affine.scale(0.25, 0.3)),
+    "rotated": ("EPSG:32631", 3, 45, Affine.rotation(30) @ Affine.scale(0.25, -0.25)),
+    "sheared": ("EPSG:32631", 3, 45, Affine.shear(25, 0) @ Affine.scale(0.25, -0.25)),
+    "sheared and south up": ("EPSG:32631", 3, 45, Affine.shear(25, 0) @ Affine.scale(0.25, 0.3)),
     "polar": ("EPSG:3031", 100, -80, Affine.scale(0.25, -0.25)),
 }
 
@@ -96,7 +97,7 @@ def test_a_planted_target_comes_back_within_half_a_pixel(tmp_path, ending):
     layer = geopandas.read_parquet(out) if ending == "parquet" else pyogrio.read_dataframe(out)
     assert list(layer.columns) == ["class", "score", "length_m", "width_m", "azimuth", "scene", "geometry"]
     assert layer.crs.to_epsg() == (4326 if ending == "geojson" else 32631)
-    expected = shapely.box(*UTM["transform"] * (1200, 115), *UTM["transform"] * (1260, 95))
+    expected = shapely.box(*UTM["transform"] @ (1200, 115), *UTM["transform"] @ (1260, 95))
     assert shapely.hausdorff_distance(layer.to_crs(32631).geometry[0], expected) < 0.01 * 0.25
     assert layer.loc[0, ["class", "scene"]].tolist() == ["target", "scene.tif"]
 
@@ -134,8 +135,8 @@ def linear_rpcs():
 
 @pytest.mark.parametrize("method", ["gcps", "rpcs"])
 def test_gcps_and_rpcs_agree_with_gdal(tmp_path, method):
-    grid = UTM["transform"] * Affine.rotation(20)
-    points = [GroundControlPoint(y, x, *grid * (x, y)) for x in (0, 400) for y in (0, 300)]
+    grid = UTM["transform"] @ Affine.rotation(20)
+    points = [GroundControlPoint(y, x, *grid @ (x, y)) for x in (0, 400) for y in (0, 300)]
     placing = {"gcps": points, "crs": UTM["crs"]} if method == "gcps" else {"rpcs": linear_rpcs()}
     scene = write_raster(tmp_path / "scene.tif", planted(300, 400, [(290, 80, 60, 20, 0.4)]), **placing)
     (found,) = rsdet.detect(scene, model=BlobDetector()).to_crs(32631).geometry
@@ -203,7 +204,7 @@ def test_several_scenes_share_the_first_ones_crs_and_keep_their_own_objects(tmp_
 def test_aoi_narrower_than_a_tile_yields_its_objects_and_reads_only_its_tiles(tmp_path):
     boxes = [(x, y, 30, 10, 0.3) for x in (100, 2500) for y in (100, 900, 1500)]
     scene = write_raster(tmp_path / "scene.tif", planted(1800, 3400, boxes), tiled=True, **UTM)
-    strip = shapely.box(*UTM["transform"] * (90, 1600), *UTM["transform"] * (110, 50))
+    strip = shapely.box(*UTM["transform"] @ (90, 1600), *UTM["transform"] @ (110, 50))
     geopandas.GeoSeries([strip], crs=UTM["crs"]).to_crs(4326).to_file(tmp_path / "aoi.geojson")
     layer = rsdet.detect(scene, model=(detector := BlobDetector()), aoi=tmp_path / "aoi.geojson")
     assert len(layer) == 3 and layer.intersects(strip).all() and len(detector.tiles) == 2
@@ -220,7 +221,7 @@ def test_impossible_georeferencing_is_refused(tmp_path):
 
 def test_a_long_object_centred_in_the_aoi_comes_out_whole(tmp_path):
     scene = write_raster(tmp_path / "scene.tif", planted(300, 1848, [(750, 150, 700, 30, 0)]), **UTM)
-    spot = shapely.box(*UTM["transform"] * (740, 160), *UTM["transform"] * (760, 140))
+    spot = shapely.box(*UTM["transform"] @ (740, 160), *UTM["transform"] @ (760, 140))
     geopandas.GeoSeries([spot], crs=UTM["crs"]).to_file(tmp_path / "aoi.gpkg")
     (length_m,) = rsdet.detect(scene, model=BlobDetector(), aoi=tmp_path / "aoi.gpkg").length_m
     assert length_m == pytest.approx(175, abs=1)
@@ -241,3 +242,35 @@ def test_a_raster_without_a_crs_can_be_told_its_pixel_size(tmp_path, placing):
 def test_a_crs_outranks_a_stated_pixel_size(tmp_path):
     with Scene(str(write_raster(tmp_path / "a.tif", planted(9, 9, []), **UTM)), pixel_size=3) as scene:
         assert SceneView(scene).gsd_m == pytest.approx(0.25, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("crs", "metres"),
+    [('LOCAL_CS["site",UNIT["metre",1]]', 0.1), ('LOCAL_CS["site",UNIT["foot",0.3048]]', 0.03048), (None, None)],
+)
+def test_a_local_grid_that_states_its_unit_is_measured_in_metres(tmp_path, crs, metres):
+    path = write_raster(tmp_path / "a.tif", planted(9, 9, []), crs=crs, transform=Affine(0.1, 0, 7, 0, -0.1, 9))
+    with Scene(str(path)) as scene:
+        assert scene.ground.crs is None and SceneView(scene).gsd_m == pytest.approx(metres)
+
+
+@pytest.mark.parametrize("count", [4, 5])
+def test_corner_gcps_place_an_oblique_picture(tmp_path, count):
+    def place(x, y):
+        return 500_000 + (x - 200) / (4 + y / 150), 5_000_000 - y / (3 + y / 200)
+
+    pixels = [(0, 0), (400, 0), (400, 300), (0, 300), (150, 100)][:count]
+    gcps = [GroundControlPoint(y, x, *place(x, y)) for x, y in pixels]
+    with Scene(str(write_raster(tmp_path / "a.tif", planted(300, 400, []), gcps=gcps, crs=UTM["crs"]))) as scene:
+        assert scene.ground.to_map(np.array([290.0, 80])) == pytest.approx(place(290, 80), abs=1e-3)
+        assert scene.ground.to_pixels(np.array(place(290, 80))) == pytest.approx((290, 80), abs=1e-3)
+
+
+def test_exact_rpcs_outrank_a_nitf_headers_rounded_corners(tmp_path):
+    exact = Affine(3e-6, 0, 3 - 3e-6 * 200.5, 0, -2e-6, 45 + 2e-6 * 150.5)
+    source = write_raster(tmp_path / "a.tif", planted(300, 400, []), crs=4326, transform=exact, rpcs=linear_rpcs())
+    with rasterio.Env(GDAL_PAM_ENABLED=False):
+        rasterio.shutil.copy(source, tmp_path / "a.ntf", driver="NITF", ICORDS="G")
+    with Scene(str(tmp_path / "a.ntf")) as scene:
+        assert scene.ground.to_map(np.array([10.0, 20])) == pytest.approx(exact @ (10, 20), abs=1e-7)
+        assert scene.raster.transform @ (10, 20) != pytest.approx(exact @ (10, 20), abs=1e-5)

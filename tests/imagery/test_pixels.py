@@ -114,7 +114,7 @@ def test_blank_tiles_are_not_decoded_and_a_lone_patch_is_found(tmp_path, monkeyp
     original = Scene._read
     monkeypatch.setattr(Scene, "_read", lambda *given: decoded.append(given[1]) or original(*given))
     layer = rsdet.detect(path, model=BlobDetector())
-    assert layer.geometry.centroid.distance(shapely.Point(UTM["transform"] * (7045, 3045))).tolist() == pytest.approx(
+    assert layer.geometry.centroid.distance(shapely.Point(UTM["transform"] @ (7045, 3045))).tolist() == pytest.approx(
         [0], abs=0.05
     )
     assert len(decoded) < 12
@@ -134,7 +134,7 @@ def test_file_formats(tmp_path, driver, ending, options):
     source = write_raster(tmp_path / "source.tif", planted(300, 1500, [(1230, 105, 60, 20, 0)]), **UTM)
     rasterio.shutil.copy(source, tmp_path / f"copy.{ending}", driver, **options)
     (found,) = rsdet.detect(tmp_path / f"copy.{ending}", model=BlobDetector()).geometry
-    assert found.centroid.distance(shapely.Point(UTM["transform"] * (1230, 105))) < 0.05
+    assert found.centroid.distance(shapely.Point(UTM["transform"] @ (1230, 105))) < 0.05
 
 
 def test_a_mosaics_gaps_are_skipped_and_its_members_joined(tmp_path):
@@ -225,13 +225,13 @@ def assert_placed_like_gdal(path, raster):
         layer = rsdet.detect(path, model=Middle(), gsd=4, tile=8192)
     else:
         layer = rsdet.detect(path, model=Middle(), tile=8192)
-    expected, pixel = shapely.Point(raster.transform * (raster.width / 2, raster.height / 2)), min(raster.res)
+    expected, pixel = shapely.Point(raster.transform @ (raster.width / 2, raster.height / 2)), min(raster.res)
     if raster.transform.is_identity:
         mark = np.zeros((1, *raster.shape), np.uint8)
         cv2.circle(mark[0], (raster.width - 1, raster.height - 1), 40, 255, -1, shift=1)
         with rasterio.MemoryFile() as memory:
-            write_raster(memory.name, mark, gcps=raster.gcps[0], crs=raster.gcps[1], rpcs=raster.rpcs)
-            with memory.open() as marked, WarpedVRT(marked) as warped:
+            write_raster(memory.name, mark, rpcs=raster.rpcs)  # its five GCPs lie along one edge
+            with memory.open() as marked, WarpedVRT(marked, RPC_HEIGHT=raster.rpcs.height_off) as warped:
                 expected, pixel = shapely.Point(warped.xy(*np.mean(np.nonzero(warped.read(1)), 1))), min(warped.res)
     assert layer.geometry[0].centroid.distance(expected) < pixel / 2, path
 

@@ -17,8 +17,8 @@ FORMS = {
     "16-bit with nodata": lambda values: (values.astype(np.uint16) * 16, {"nodata": 65535}),
     "floats": lambda values: (values.astype(np.float32) / 8 - 35, {}),
     "alpha": lambda values: (np.concatenate([values, values[:1] | 255]), {"photometric": "RGB", "alpha": "YES"}),
-    "turned": lambda values: (values, {"transform": UTM["transform"] * Affine.rotation(25)}),
-    "fine": lambda values: (values, {"transform": UTM["transform"] * Affine.scale(0.37)}),
+    "turned": lambda values: (values, {"transform": UTM["transform"] @ Affine.rotation(25)}),
+    "fine": lambda values: (values, {"transform": UTM["transform"] @ Affine.scale(0.37)}),
     "in degrees": lambda values: (values, {"crs": "EPSG:4326", "transform": Affine(3e-6, 0, 5, 0, -2e-6, 50)}),
 }
 
@@ -27,7 +27,7 @@ def write_sheets(folder, values, windows=WINDOWS, **profile):
     folder.mkdir()
     profile = UTM | profile
     for name, (left, top, right, bottom) in windows.items():
-        placed = profile | {"transform": profile["transform"] * Affine.translation(left, top)}
+        placed = profile | {"transform": profile["transform"] @ Affine.translation(left, top)}
         write_raster(folder / f"{name} & co.tif", values[:, top:bottom, left:right], **placed)
     return folder
 
@@ -71,7 +71,7 @@ def test_two_dates_of_the_same_sheets_stay_apart(tmp_path):
     [(0, {}, True), (-2, {}, True), (-30, {}, False), (1, {}, False), (-0.5, {}, False), (0, {"nodata": 7}, False)],
 )
 def test_only_like_sheets_that_meet_are_joined(tmp_path, shift, profile, joined):
-    beside = UTM | {"transform": UTM["transform"] * Affine.translation(100 + shift, 20)} | profile
+    beside = UTM | {"transform": UTM["transform"] @ Affine.translation(100 + shift, 20)} | profile
     sources = {
         name: str(write_raster(tmp_path / f"{name}.tif", planted(100, 100, []), **own))
         for name, own in (("a", UTM), ("b", beside))

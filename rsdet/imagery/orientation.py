@@ -1,0 +1,73 @@
+"""A picture turned as its EXIF orientation says, which is how viewers and labelling tools show it."""
+
+import struct
+from pathlib import Path
+from xml.etree.ElementTree import Element, SubElement, tostring
+
+from PIL import ExifTags, Image, PngImagePlugin, WebPImagePlugin
+from rasterio.dtypes import dtype_rev, typename_fwd
+from rasterio.enums import ColorInterp
+from rasterio.io import DatasetReader
+
+# The step on screen, as (x, y), for one stored column and for one stored row.
+_STEPS = {
+    2: ((-1, 0), (0, 1)),
+    3: ((-1, 0), (0, -1)),
+    4: ((1, 0), (0, -1)),
+    5: ((0, 1), (1, 0)),
+    6: ((0, 1), (-1, 0)),
+    7: ((0, -1), (-1, 0)),
+    8: ((0, -1), (1, 0)),
+}
+
+
+def upright_vrt(raster: DatasetReader) -> str | None:
+    """The XML of a VRT that shows the picture upright, or None if it is stored so."""
+    if (steps := _STEPS.get(_orientation(raster))) is None:
+        return None
+    (a, d), (b, e) = steps
+    width, height = (raster.width, raster.height) if a else (raster.height, raster.width)
+    root = Element("VRTDataset", rasterXSize=str(width), rasterYSize=str(height), subClass="VRTWarpedDataset")
+    tags = SubElement(root, "Metadata")
+    for key, value in raster.tags().items():
+        if key.startswith("EXIF_Date") and value.isprintable():
+            SubElement(tags, "MDI", key=key).text = value
+    options = SubElement(root, "GDALWarpOptions")
+    SubElement(options, "SourceDataset").text = raster.files[0]
+    SubElement(options, "Option", name="INIT_DEST").text = "0"
+    transformer = SubElement(SubElement(options, "Transformer"), "GenImgProjTransformer")
+    to_screen = (width * (a + b < 0), a, b, height * (d + e < 0), d, e)
+    SubElement(transformer, "SrcGeoTransform").text = ",".join(map(str, to_screen))
+    SubElement(transformer, "DstGeoTransform").text = "0,1,0,0,0,1"
+    mappings = SubElement(options, "BandList")
+    for number, dtype, colour in zip(raster.indexes, raster.dtypes, raster.colorinterp, strict=True):
+        SubElement(mappings, "BandMapping", src=str(number), dst=str(number))
+        band = SubElement(root, "VRTRasterBand", dataType=typename_fwd[dtype_rev[dtype]])
+        band.set("subClass", "VRTWarpedRasterBand")
+        SubElement(band, "ColorInterp").text = colour.name
+        if raster.nodata is not None:
+            SubElement(band, "NoDataValue").text = repr(raster.nodata)
+        if colour == ColorInterp.palette:
+            table = SubElement(band, "ColorTable")
+            for entry in raster.colormap(number).values():
+                SubElement(table, "Entry", {f"c{index}": str(value) for index, value in enumerate(entry, 1)})
+    return tostring(root, "unicode")
+
+
+def _orientation(raster: DatasetReader) -> int:
+    if raster.driver == "JPEG":
+        stated = raster.tags().get("EXIF_Orientation", "")
+        return int(stated) if stated.isdecimal() else 1
+    if raster.driver not in ("GTiff", "PNG", "WEBP") or not Path(raster.name).is_file():
+        return 1
+    exif = Image.Exif()
+    try:
+        with open(raster.name, "rb") as file:
+            if raster.driver == "GTiff":
+                exif.load_from_fp(file)
+            else:  # `Image.open` refuses large pictures, and `getexif` decodes a PNG
+                reader = PngImagePlugin.PngImageFile if raster.driver == "PNG" else WebPImagePlugin.WebPImageFile
+                exif.load(reader(file).info.get("exif", b""))
+            return int(exif.get(ExifTags.Base.Orientation, 1))
+    except OSError, SyntaxError, ValueError, struct.error:  # viewers pass over damaged EXIF too
+        return 1
