@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import msgspec
 import numpy as np
@@ -13,11 +13,12 @@ from pyproj import CRS
 import rsdet
 from rsdet.classes import ClassList
 from rsdet.imagery.sources import scene_stem
-from rsdet.outputs.reprojection import reproject
+from rsdet.outputs.reprojection import Shapes, reproject
 from rsdet.support.redaction import display_name
 
 KEY = "rsdet"  # in a table's `attrs`, and in each format's metadata
 FORMAT_VERSION = 1
+BOX_COMMANDS = ("detect", "ensemble", "change")  # whose results are reviewed and counted
 
 
 class ModelEntry(msgspec.Struct, frozen=True):
@@ -32,10 +33,9 @@ class SceneEntry(msgspec.Struct, frozen=True):
     pixel_size_m: float | None = None
     crs: str | None = None
     metres_per_unit: float | None = None  # for a scene without a CRS whose pixel size was given
-    seen: str | None = None  # the valid pixels within the area of interest, as WKT in `crs`
-
-    def seen_ground(self) -> shapely.Geometry | None:
-        return None if self.seen is None else shapely.from_wkt(self.seen)
+    extent: str | None = None  # the whole raster, as WKT in `crs`
+    seen: str | None = None  # the valid pixels within the area of interest, likewise
+    role: Literal["before", "after"] | None = None  # in a change
 
 
 class Provenance(msgspec.Struct, frozen=True, kw_only=True):
@@ -112,13 +112,19 @@ def merge_provenance(
 
 
 def _united(name: str, entries: Sequence[SceneEntry]) -> SceneEntry:
-    first = entries[0]
-    grounds = [
-        reproject(np.array([entry.seen_ground()]), as_crs(entry.crs), as_crs(first.crs))[0]
-        for entry in dict.fromkeys(entries)
-    ]
-    seen = shapely.union_all(grounds).wkt if any(entry.seen for entry in entries) else None
-    return msgspec.structs.replace(first, name=name, seen=seen)
+    seen = shapely.union_all(outlines_in(entries, as_crs(entries[0].crs)))
+    return msgspec.structs.replace(
+        entries[0], name=name, seen=seen.wkt if any(entry.seen for entry in entries) else None
+    )
+
+
+def outlines_in(scenes: Sequence[SceneEntry], crs: CRS | None, outline: str = "seen") -> Shapes:
+    """Each scene's `seen` or `extent` in one CRS; None where it was not recorded."""
+    shapes = shapely.from_wkt(np.array([getattr(scene, outline) for scene in scenes], object))
+    systems = np.array([scene.crs or "" for scene in scenes], object)
+    for system in set(systems):
+        shapes[systems == system] = reproject(shapes[systems == system], as_crs(system), crs)
+    return np.asarray(shapes)
 
 
 @functools.cache

@@ -12,7 +12,6 @@ from rsdet.imagery.ground import Points
 type Shapes = NDArray[np.object_]
 
 WGS84 = CRS("EPSG:4326")
-_PIECES = 64  # of an outline, since a straight edge bends under reprojection
 
 
 @functools.lru_cache(maxsize=256)
@@ -43,8 +42,9 @@ def reproject(areas: Shapes, source: CRS | None, target: CRS | None) -> Shapes:
     return np.asarray(shapely.make_valid(areas, method="structure", keep_collapsed=False))
 
 
-def densified(areas: Shapes) -> Shapes:
-    return np.asarray(shapely.segmentize(areas, np.fmax(shapely.length(areas) / _PIECES, 1e-9)))
+def densified(areas: Shapes, pieces: int = 64) -> Shapes:
+    """With outlines in at least this many pieces, since a straight edge bends under reprojection."""
+    return np.asarray(shapely.segmentize(areas, np.fmax(shapely.length(areas) / pieces, 1e-9)))
 
 
 def _cut_at_antimeridian(area: shapely.Geometry, wrapped: bool) -> shapely.Geometry:

@@ -18,7 +18,7 @@ from rsdet.outputs.features import features
 from rsdet.outputs.footprint import Footprint
 from rsdet.outputs.preview import Canvas, save_preview
 from rsdet.outputs.provenance import Provenance, SceneEntry, crs_text
-from rsdet.outputs.reprojection import densified
+from rsdet.outputs.reprojection import Shapes, densified
 from rsdet.support.image_ops import Pixels
 
 _EDGE_MARGIN_PX = 2  # a model ends the box of a cut object about this near to the cut
@@ -66,15 +66,26 @@ class SceneOutput:
         seen = shapely.transform(self._valid, view.to_raster)
         if self._area is not None:
             seen &= self._area
-        sheets = np.array([seen]) if self._mosaic.frames is None else seen & _disjoint(self._mosaic.frames)
-        if ground.method not in ("geotransform", "pixels"):  # straight edges then bend on the map
-            sheets = densified(sheets)
-        on_map = shapely.make_valid(shapely.transform(sheets, ground.to_map), method="structure", keep_collapsed=False)
+        whole, frames = shapely.box(0, 0, view.scene.width, view.scene.height), self._mosaic.frames
+        extents = np.array([whole]) if frames is None else _disjoint(frames)
         date, pixel_size_m = self._date and str(self._date), view.native_gsd_m and round(view.native_gsd_m, 4)
         return [
-            SceneEntry(name, date, pixel_size_m, crs_text(ground.crs), ground.metres_per_unit, outline)
-            for name, outline in zip(self._mosaic.names, shapely.to_wkt(on_map, rounding_precision=9), strict=True)
+            SceneEntry(name, date, pixel_size_m, crs_text(ground.crs), ground.metres_per_unit, extent, part)
+            for name, extent, part in zip(
+                self._mosaic.names,
+                self._as_wkt(extents),
+                self._as_wkt(shapely.intersection(extents, seen)),
+                strict=True,
+            )
         ]
+
+    def _as_wkt(self, areas: Shapes) -> list[str]:
+        """From the raster's pixels to the map."""
+        ground = self._view.scene.ground
+        if ground.method not in ("geotransform", "pixels"):  # straight edges then bend on the map
+            areas = densified(areas)
+        on_map = shapely.make_valid(shapely.transform(areas, ground.to_map), method="structure", keep_collapsed=False)
+        return list(shapely.to_wkt(on_map, rounding_precision=9))
 
     def save_preview(self, path: Path, provenance: Provenance) -> None:
         """Shows the objects that `layer` was given."""
@@ -92,7 +103,7 @@ class SceneOutput:
         return self._footprint.outline()
 
 
-def _disjoint(frames: NDArray[np.object_]) -> NDArray[np.object_]:
+def _disjoint(frames: Shapes) -> Shapes:
     """Ground that sheets share goes to the first."""
     parts = frames.copy()
     for later, earlier in shapely.STRtree(frames).query(frames, "intersects").T:

@@ -14,11 +14,10 @@ from rsdet.errors import OutputError
 from rsdet.outputs.colours import layer_colours
 from rsdet.outputs.formats.gis import check_written, layer_metadata, under_plain_name, write_with_gdal
 from rsdet.outputs.formats.markup import xml_text
-from rsdet.outputs.provenance import Provenance
+from rsdet.outputs.provenance import BOX_COMMANDS, Provenance
 from rsdet.support.files import writing
 
 _VERSION = "1.2"  # GDAL before 3.7, and the QGIS built on it, warns about 1.4
-_REVIEWED_COMMANDS = ("detect", "ensemble", "change")
 _STYLE_NAME = "rsdet"
 # The table in which QGIS keeps styles.
 _STYLES_TABLE = """
@@ -69,7 +68,7 @@ def _reviewed_boxes(path: Path) -> int:
 
 def write(layer: GeoDataFrame, draft: Path, path: Path) -> None:
     provenance = Provenance.of(layer)
-    for_review = provenance is not None and provenance.command in _REVIEWED_COMMANDS
+    for_review = provenance is not None and provenance.command in BOX_COMMANDS
     if for_review and "review" not in layer:
         layer = layer.assign(review=pd.Series(None, layer.index, str))
     with under_plain_name(draft) as plain:

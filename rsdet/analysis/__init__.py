@@ -1,0 +1,1 @@
+"""Answers from boxes: counts by zone, and change between two dates."""
