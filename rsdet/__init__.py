@@ -1,4 +1,7 @@
-"""Oriented object detection for remote sensing, from rasters to boxes on a map."""
+"""Oriented object detection for remote sensing, from rasters to boxes on a map.
+
+Every command is a function here: `rsdet.detect("scene.tif")` returns a GeoDataFrame. Failures raise `RsdetError`.
+"""
 
 import os
 from importlib import import_module
@@ -7,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from rsdet.errors import RsdetError
 
 if TYPE_CHECKING:
+    from rsdet.analysis.count import count
     from rsdet.checkpoints.store import import_model, list_models, model_info, pull_model
     from rsdet.datasets.split.run import split
     from rsdet.detection.run import detect
@@ -14,11 +18,12 @@ if TYPE_CHECKING:
     from rsdet.ensembles.ensemble import ensemble
     from rsdet.evaluation.run import eval
     from rsdet.export.onnx import export_model
+    from rsdet.outputs.layers import read_provenance
     from rsdet.training.run import train
 
 __all__ = [
-    "RsdetError", "calibrate", "detect", "ensemble", "eval", "export_model", "import_model", "list_models",
-    "model_info", "pull_model", "split", "train",
+    "RsdetError", "calibrate", "count", "detect", "ensemble", "eval", "export_model", "import_model", "list_models",
+    "model_info", "pull_model", "read_provenance", "split", "train",
 ]  # fmt: skip
 __version__ = "0.2.0"
 
@@ -32,10 +37,12 @@ os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
 # Imported on first use, so that `rsdet --help` does not wait for torch.
 _HOMES = {
     "calibrate": "ensembles.calibrate",
+    "count": "analysis.count",
     "detect": "detection.run",
     "ensemble": "ensembles.ensemble",
     "eval": "evaluation.run",
     "export_model": "export.onnx",
+    "read_provenance": "outputs.layers",
     "split": "datasets.split.run",
     "train": "training.run",
     **dict.fromkeys(("import_model", "list_models", "model_info", "pull_model"), "checkpoints.store"),

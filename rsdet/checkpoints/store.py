@@ -94,7 +94,7 @@ def _store_as(entry: Entry, file: Path) -> None:
 
 
 def model_info(model: PathLike | None = None) -> dict[str, Any]:
-    """What a model's file says. A published model that is not here yet is described by the catalogue."""
+    """Describes a model's classes, terms and input. It does not download a published model to do so."""
     entry = catalogue().get(model) if isinstance(model, str) else None
     facts: dict[str, Any] = {}
     if entry:
@@ -129,7 +129,7 @@ def model_info(model: PathLike | None = None) -> dict[str, Any]:
 
 
 def list_models() -> list[dict[str, Any]]:
-    """`model_info` of every bundled model and every published one."""
+    """Returns `model_info` for every bundled model and every published one."""
     return [model_info(name) for name in (*bundled_models(), *catalogue())]
 
 

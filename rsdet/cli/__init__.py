@@ -10,13 +10,22 @@ from typing import Annotated, Any, TextIO
 import typer
 
 import rsdet
-from rsdet.cli import calibrate, detect, ensemble, eval, models, split, train
+from rsdet.cli import calibrate, count, detect, ensemble, eval, models, split, train
+from rsdet.cli.help import PlainCommand
 from rsdet.errors import RsdetError
 from rsdet.support.redaction import redact
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (detect.detect, split.split, train.train, eval.eval, calibrate.calibrate, ensemble.ensemble):
-    app.command(no_args_is_help=True)(command)
+for command in (
+    detect.detect,
+    count.count,
+    split.split,
+    train.train,
+    eval.eval,
+    calibrate.calibrate,
+    ensemble.ensemble,
+):
+    app.command(cls=PlainCommand, no_args_is_help=True)(command)
 app.add_typer(models.app, name="models")
 
 

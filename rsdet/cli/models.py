@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 import rsdet
+from rsdet.cli.help import PlainCommand
 from rsdet.cli.tables import print_table
 
 app = typer.Typer(rich_markup_mode=None)
@@ -21,7 +22,7 @@ def models(context: typer.Context) -> None:
         list_models()
 
 
-@app.command("list")
+@app.command("list", cls=PlainCommand)
 def list_models() -> None:
     """Show the bundled models and the published ones.
 
@@ -43,7 +44,7 @@ def list_models() -> None:
     print("\n* On this machine. The others are fetched on first use.")
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 def info(model: Annotated[str | None, typer.Argument(metavar="[NAME|FILE]")] = None) -> None:
     """Show a model's classes, terms and range of resolution.
 
@@ -58,7 +59,7 @@ def info(model: Annotated[str | None, typer.Argument(metavar="[NAME|FILE]")] = N
         print(f"{key}: {'none' if shown is None else shown}")
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 def pull(names: Annotated[list[str], typer.Argument(help="Names from `rsdet models list`.")]) -> None:
     """Download published models into the cache.
 
@@ -70,7 +71,7 @@ def pull(names: Annotated[list[str], typer.Argument(help="Names from `rsdet mode
         print(rsdet.pull_model(name))
 
 
-@app.command("import")
+@app.command("import", cls=PlainCommand)
 def import_model(
     file: Annotated[Path, typer.Argument(help="A .pth in its authors' layout.")],
     out: Annotated[Path | None, typer.Option(help="Write it as an rsdet model file.")] = None,
@@ -85,7 +86,7 @@ def import_model(
     print(rsdet.import_model(file, out, name=name))
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 def export(
     out: Annotated[Path, typer.Option(metavar="FILE.onnx", help="Where to write it.")],
     model: Annotated[str | None, typer.Argument(help="A name or a file. [default: the bundled model]")] = None,

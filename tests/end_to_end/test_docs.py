@@ -53,7 +53,7 @@ def analysts_folder(tmp_path_factory):
             alpha="UNSPECIFIED",
         )
         area = geopandas.GeoSeries(
-            [shapely.box(*raster.transform * (0, 448), *raster.transform * (448, 0))], crs=raster.crs
+            [shapely.box(*raster.transform @ (0, 448), *raster.transform @ (448, 0))], crs=raster.crs
         )
     (folder / "scenes").mkdir()
     for name in ("other.tif", "scenes/a.tif"):
@@ -71,7 +71,7 @@ def analysts_folder(tmp_path_factory):
             (folder / "data" / name / kind).mkdir(parents=True)
             shutil.copyfile(next((tiles / kind).iterdir()), folder / "data" / name / kind / f"scene{number}.{ending}")
         with rasterio.open(folder / "data" / name / f"images/scene{number}.tif", "r+") as raster:
-            raster.transform *= rasterio.Affine.translation(5000 * (number + 1), 0)  # or they would be known as one
+            raster.transform @= rasterio.Affine.translation(5000 * (number + 1), 0)  # or they would be known as one
     shutil.rmtree(folder / "tiles")
     rsdet.eval(folder / "data/dota", split="val", submission=folder / "results.zip")
     for name, ending in (("ours", "gpkg"), ("theirs", "geojson")):
@@ -121,6 +121,16 @@ def test_every_help_has_an_example_that_parses():
         named = root.commands[words.pop(0)]
         named = named.commands[words.pop(0)] if hasattr(named, "commands") else named
         assert any(named.make_context("rsdet", words).params.values()) or not named.params
+
+
+def test_no_help_shows_a_python_type(cli):
+    root = typer.main.get_command(app)
+    for words in (
+        *([name] for name in root.commands),
+        *(["models", name] for name in root.commands["models"].commands),
+    ):
+        code, out, _ = cli(*words, "--help")
+        assert code == 0 and "Options:" in out and not re.search(r"<(str|int|float|path|list)", out), out
 
 
 def test_imports_point_one_way():
