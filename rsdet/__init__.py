@@ -3,11 +3,13 @@
 Every command is a function here: `rsdet.detect("scene.tif")` returns a GeoDataFrame. Failures raise `RsdetError`.
 """
 
+import logging
 import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from rsdet.errors import RsdetError
+from rsdet.support.redaction import redact_record
 
 if TYPE_CHECKING:
     from rsdet.analysis.count import count
@@ -33,6 +35,10 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "256")
 # The few operators that Apple's GPUs lack then run on the CPU.
 os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
+
+# GDAL's messages, which rasterio logs, quote whole addresses.
+for _name in ("rasterio._env", "rasterio._err"):
+    logging.getLogger(_name).addFilter(redact_record)
 
 # Imported on first use, so that `rsdet --help` does not wait for torch.
 _HOMES = {

@@ -1,8 +1,13 @@
 """Failures that a user can mend. Each message is one sentence: the file, the cause, the way out."""
 
+from rsdet.support.redaction import redact
+
 
 class RsdetError(Exception):
     """Base of every expected failure; the command line prints it without a traceback."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
 
 
 class SettingsError(RsdetError):

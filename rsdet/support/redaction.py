@@ -1,5 +1,6 @@
 """Names sources, and repeats libraries' errors, without the password or signature that an address may carry."""
 
+import logging
 import os
 import re
 from urllib.parse import parse_qs
@@ -44,6 +45,13 @@ def redact(text: object) -> str:
     for pattern, replacement in _SECRETS:
         redacted = pattern.sub(replacement, redacted)
     return redacted
+
+
+def redact_record(record: logging.LogRecord) -> bool:
+    """A filter for another library's logger."""
+    if (redacted := redact(message := record.getMessage())) != message:
+        record.msg, record.args = redacted, ()
+    return True
 
 
 def cause_of(error: BaseException) -> str:
