@@ -21,12 +21,20 @@ _STEPS = {
 }
 
 
-def upright_vrt(raster: DatasetReader) -> str | None:
-    """The XML of a VRT that shows the picture upright, or None if it is stored so."""
+def stored_to_shown(raster: DatasetReader) -> tuple[int, ...] | None:
+    """From stored pixels to shown ones, in the order of a GDAL geotransform. None if the picture is stored upright."""
     if (steps := _STEPS.get(_orientation(raster))) is None:
         return None
     (a, d), (b, e) = steps
     width, height = (raster.width, raster.height) if a else (raster.height, raster.width)
+    return width * (a + b < 0), a, b, height * (d + e < 0), d, e
+
+
+def upright_vrt(raster: DatasetReader) -> str | None:
+    """The XML of a VRT that shows the picture upright, or None if it is stored so."""
+    if (to_screen := stored_to_shown(raster)) is None:
+        return None
+    width, height = (raster.width, raster.height) if to_screen[1] else (raster.height, raster.width)
     root = Element("VRTDataset", rasterXSize=str(width), rasterYSize=str(height), subClass="VRTWarpedDataset")
     tags = SubElement(root, "Metadata")
     for key, value in raster.tags().items():
@@ -36,7 +44,6 @@ def upright_vrt(raster: DatasetReader) -> str | None:
     SubElement(options, "SourceDataset").text = raster.files[0]
     SubElement(options, "Option", name="INIT_DEST").text = "0"
     transformer = SubElement(SubElement(options, "Transformer"), "GenImgProjTransformer")
-    to_screen = (width * (a + b < 0), a, b, height * (d + e < 0), d, e)
     SubElement(transformer, "SrcGeoTransform").text = ",".join(map(str, to_screen))
     SubElement(transformer, "DstGeoTransform").text = "0,1,0,0,0,1"
     mappings = SubElement(options, "BandList")

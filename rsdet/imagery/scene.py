@@ -1,5 +1,6 @@
 """An open raster: its bands, valid pixels, stretch and place on the ground."""
 
+import datetime
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -13,20 +14,27 @@ from rasterio.windows import Window
 
 from rsdet.imagery.bands import choose_bands
 from rsdet.imagery.blank import blank_finder
+from rsdet.imagery.dates import acquisition_date
+from rsdet.imagery.exposure import is_fill
 from rsdet.imagery.ground import Georeference
 from rsdet.imagery.memory import source_name
+from rsdet.imagery.radar import RadarEncoding
 from rsdet.imagery.sources import open_raster, reading
 from rsdet.imagery.stretch import Stretch
 
-_SAMPLE_PIXELS = 1 << 21
-_SAMPLE_WINDOWS = 64  # spread over the scene in each round of sampling
+_SAMPLE_PIXELS = 1 << 18
+_SAMPLE_WINDOWS = 8  # spread over the scene in each round of sampling
 _SAMPLE_SIDE = 256
+_TRUE_ALPHA_DRIVERS = ("PNG", "WEBP", "GPKG", "MBTiles", "WMS", "WMTS")
 # In 8-bit imagery, a masked patch narrower than this is a white roof or a black shadow, not a gap.
-_SMALLEST_GAP = np.ones((31, 31), np.uint8)
+_SMALLEST_GAP = 31
 
 
 class Scene:
-    """Use as a context manager, and from one thread at a time."""
+    """Use as a context manager, and from one thread at a time.
+
+    `crs` and `pixel_size`, in metres, stand in for what the raster does not state. `radar` is for a radar model.
+    """
 
     def __init__(
         self,
@@ -43,6 +51,7 @@ class Scene:
         self.raster = open_raster(source)
         self.width: int = self.raster.width
         self.height: int = self.raster.height
+        self._stretches: dict[int, Stretch] = {}
         try:
             with reading(source):
                 self.bands = choose_bands(self.raster, bands)
@@ -56,17 +65,19 @@ class Scene:
 
     def __exit__(self, *_: object) -> None:
         self.raster.close()
+        self._stretches.clear()
 
     def read_rgb(self, window: Window, height: int, width: int) -> NDArray[np.uint8]:
         """A window as (height, width, 3), or of as many bands as were chosen; black wherever there is no data."""
         with reading(self.source):
-            values = self._read(window, self.bands.indexes, (height, width))
-            valid = self._declared_valid(values, window)
+            shown = values = self._read(window, self.bands.indexes, (height, width))
             if self._palette is not None:
                 rgb = self._palette[values[0]]
             else:
-                bands = list(values if self.stretch is None else self.stretch.apply(values))
-                rgb = cv2.merge(bands * 3 if len(bands) == 1 else bands)
+                if not self._is_radar_picture:
+                    shown = self._stretch(window.width * window.height / (width * height)).apply(values, window)
+                rgb = cv2.merge(list(shown) * (3 if len(shown) == 1 else 1))
+            valid = self._shown_pixels(values, window, without_fill=shown is not values)
         if valid is not None:
             rgb = cv2.copyTo(rgb, valid.view(np.uint8))
         return np.asarray(rgb, np.uint8)
@@ -78,20 +89,75 @@ class Scene:
 
     @property
     def unused_bands(self) -> list[int]:
-        return [band for band in self.raster.indexes if band not in (*self.bands.indexes, self._alpha_band)]
+        return [band for band in self.raster.indexes if band not in (*self.bands.indexes, self.alpha_band)]
 
     @cached_property
-    def stretch(self) -> Stretch | None:
-        """None for 8-bit and palette imagery, which is shown as it is."""
-        if self._palette is not None or self._dtypes(self.bands.indexes) == {"uint8"}:
-            return None
-        samples = [np.empty((len(self.bands.indexes), 0), np.float32)]
+    def date(self) -> datetime.date | None:
+        """The day on which it was taken, if that is known."""
         with reading(self.source):
-            for window, values in self._samples(self.bands.indexes):
-                valid = self._declared_valid(values, window)
-                filled = values.any(0)  # zero borders are often undeclared
-                samples.append(values[:, filled if valid is None else filled & valid])
-        return Stretch.fit(np.concatenate(samples, axis=1))
+            return acquisition_date(self.raster, source_name(self.source))
+
+    @cached_property
+    def radar_encoding(self) -> RadarEncoding | None:
+        if not self.radar or self._palette is not None:
+            return None
+        with reading(self.source):
+            pieces = (
+                np.where(self._has_data(values) & ~is_fill(values), values[0], np.nan).astype(np.float32)
+                for values in self._samples(self.bands.indexes)
+            )
+            return RadarEncoding.of(self.raster, self.bands.indexes[0], pieces)
+
+    @cached_property
+    def alpha_band(self) -> int | None:
+        if ColorInterp.alpha not in self.raster.colorinterp:
+            return None
+        band = self.raster.colorinterp.index(ColorInterp.alpha) + 1
+        if band in self.bands.indexes:
+            return None
+        if self.raster.driver in _TRUE_ALPHA_DRIVERS:
+            return band
+        # GDAL tags the fourth of four 8-bit bands as alpha unasked, though it is often near infrared.
+        # Alpha is nearly all one value where it is not zero.
+        with reading(self.source):
+            seen = [values[values != 0] for values in self._samples((band,), rounds=3)]
+        shown = np.concatenate(seen) if seen else np.zeros(0)
+        return band if not shown.size or (shown == shown.max()).mean() > 0.5 else None
+
+    def read_values(self, window: Window, shape: tuple[int, int]) -> tuple[NDArray[Any], NDArray[np.bool_] | None]:
+        """The chosen bands unstretched, as (bands, *shape), and the pixels that are declared valid, or None for all."""
+        if self.is_blank(window):
+            return np.zeros((len(self.bands.indexes), *shape), np.uint8), np.zeros(shape, bool)
+        with reading(self.source):
+            values = self._read(window, self.bands.indexes, shape)
+            valid = self._declared_valid(values, window)
+        return values, None if valid.all() else valid
+
+    def _stretch(self, pixels_per_pixel: float) -> Stretch:
+        """A reduced read takes its levels from a reduced picture too, which overviews serve cheaply."""
+        reduction = 1 << max(math.floor(math.log2(pixels_per_pixel) / 2 + 0.123), 0)  # no usual ratio is at a step
+        if reduction not in self._stretches:
+            is_integer = all("int" in dtype for dtype in self._dtypes(self.bands.indexes))
+            self._stretches[reduction] = Stretch(
+                self.read_values, self.width, self.height, reduction, is_integer, self.radar_encoding
+            )
+        return self._stretches[reduction]
+
+    @cached_property
+    def _is_radar_picture(self) -> bool:
+        return self.radar_encoding == RadarEncoding("amplitude") and self._dtypes(self.bands.indexes) == {"uint8"}
+
+    @cached_property
+    def _grey_levels(self) -> NDArray[Any] | None:
+        """What the values of a TIFF mean, if it has fewer than 8 bits or its zero is white."""
+        dtype, is_inverted = self.raster.dtypes[0], self.raster.tags(ns="IMAGE_STRUCTURE").get("MINISWHITE") == "YES"
+        if self._palette is not None or dtype not in ("uint8", "uint16"):
+            return None
+        bits = int(self.raster.tags(1, ns="IMAGE_STRUCTURE").get("NBITS", np.iinfo(dtype).bits))
+        if bits >= 8 and not is_inverted:
+            return None
+        levels = (np.arange(np.iinfo(dtype).max + 1) / (2**bits - 1)).clip(0, 1)
+        return np.asarray(((1 - levels if is_inverted else levels) * (2 ** max(bits, 8) - 1)).round(), dtype)
 
     @cached_property
     def _known_blank(self) -> Any:
@@ -109,19 +175,6 @@ class Scene:
             table[value] = colour if alpha else 0
         return table
 
-    @cached_property
-    def _alpha_band(self) -> int | None:
-        if ColorInterp.alpha not in self.raster.colorinterp:
-            return None
-        band = self.raster.colorinterp.index(ColorInterp.alpha) + 1
-        if band in self.bands.indexes:
-            return None
-        # GDAL tags the fourth of four 8-bit bands as alpha unasked, though it is often near infrared.
-        # Alpha is nearly all one value where it is not zero.
-        seen = [values[values != 0] for _, values in self._samples((band,), rounds=1)]
-        shown = np.concatenate(seen) if seen else np.zeros(0)
-        return band if not shown.size or (shown == shown.max()).mean() > 0.5 else None
-
     def _read(self, window: Window, bands: Sequence[int], shape: tuple[int, int] | None = None) -> NDArray[Any]:
         shape = shape or (round(window.height), round(window.width))
         resampling = Resampling.average if window.width * window.height > math.prod(shape) else Resampling.cubic
@@ -132,7 +185,7 @@ class Scene:
         values: NDArray[Any] = self.raster.read(
             list(bands), window=window, out_shape=(len(bands), *shape), resampling=resampling
         )
-        return values
+        return values if self._grey_levels is None else self._grey_levels[values]
 
     def _dtypes(self, bands: Sequence[int]) -> set[str]:
         return {self.raster.dtypes[band - 1] for band in bands}
@@ -140,26 +193,53 @@ class Scene:
     def _is_nodata(self, values: NDArray[Any]) -> NDArray[np.bool_]:
         """A pixel is nodata when all its bands are: one band at 0 is only dark."""
         nodata = self.raster.nodatavals[self.bands.indexes[0] - 1]
+        if nodata is not None and self._grey_levels is not None:
+            nodata = self._grey_levels.take(int(nodata), mode="clip")
         with np.errstate(over="ignore"):
             missing = np.zeros(values.shape[1:], bool) if nodata is None else (values == nodata).all(0)
-        return np.asarray(missing | ~np.isfinite(values).all(0) if values.dtype.kind == "f" else missing)
+        if values.dtype.kind == "f":  # in decibels, no echo is minus infinity
+            missing |= ~(values < np.inf if self.radar else np.isfinite(values)).all(0)
+        return np.asarray(missing)
 
     def _has_data(self, values: NDArray[Any]) -> NDArray[np.bool_]:
         return np.asarray(values.any(0) & ~self._is_nodata(values))
 
-    def _declared_valid(self, values: NDArray[Any], window: Window) -> NDArray[np.bool_] | None:
-        """What nodata, NaN, alpha and the mask band leave; None if that is everything."""
+    def _declared_valid(self, values: NDArray[Any], window: Window) -> NDArray[np.bool_]:
+        """What nodata, NaN, alpha and the mask band leave."""
         valid = ~self._is_nodata(values)
         band = self.bands.indexes[0]
         if self.raster.mask_flag_enums[band - 1] == [MaskFlags.per_dataset]:
             valid &= self.raster.read_masks(band, window=window, out_shape=values.shape[1:]) > 0
-        if self._alpha_band:
-            valid &= self.raster.read(self._alpha_band, window=window, out_shape=values.shape[1:]) > 0
-        if values.dtype == np.uint8 and self._palette is None and not valid.all():
-            valid = cv2.morphologyEx(valid.view(np.uint8), cv2.MORPH_CLOSE, _SMALLEST_GAP).view(bool)
+        if self.alpha_band:
+            valid &= self.raster.read(self.alpha_band, window=window, out_shape=values.shape[1:]) > 0
+        return valid
+
+    def _shown_pixels(self, values: NDArray[Any], window: Window, without_fill: bool) -> NDArray[np.bool_] | None:
+        """None if that is all of them. Specks of fill, and of an 8-bit raster's mask, are ground of that value."""
+        is_8_bit = values.dtype == np.uint8 and self._palette is None
+
+        def masks(values: NDArray[Any], window: Window) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+            declared = self._declared_valid(values, window)
+            filled = ~is_fill(values) if without_fill else np.ones_like(declared)
+            return declared, filled & declared if is_8_bit else filled
+
+        declared, speckled = masks(values, window)
+        if not speckled.all():
+            # A gap's width may show only beyond the window.
+            height, width = declared.shape
+            x, y, step_x, step_y = window.col_off, window.row_off, window.width / width, window.height / height
+            room = x / step_x, y / step_y, (self.width - x) / step_x - width, (self.height - y) / step_y - height
+            left, top, right, bottom = (min(max(int(pixels + 1e-6), 0), _SMALLEST_GAP) for pixels in room)
+            shape = top + height + bottom, left + width + right
+            wider = Window(max(x - left * step_x, 0), max(y - top * step_y, 0), shape[1] * step_x, shape[0] * step_y)
+            if shape != declared.shape:
+                _, speckled = masks(self._read(wider, self.bands.indexes, shape), wider)
+            closed = cv2.morphologyEx(speckled.view(np.uint8), cv2.MORPH_CLOSE, np.ones((_SMALLEST_GAP,) * 2, np.uint8))
+            speckled = closed[top : top + height, left : left + width] > 0
+        valid = speckled if is_8_bit else speckled & declared
         return None if valid.all() else valid
 
-    def _samples(self, bands: Sequence[int], rounds: int | None = None) -> Iterator[tuple[Window, NDArray[Any]]]:
+    def _samples(self, bands: Sequence[int], rounds: int | None = None) -> Iterator[NDArray[Any]]:
         """Windows spread evenly over the scene, the same every time, until enough hold data."""
         block_height, block_width = self.raster.block_shapes[0]
         width = self.width if block_width == self.width else _SAMPLE_SIDE  # a strip is decoded whole anyway
@@ -168,8 +248,8 @@ class Scene:
         cells = columns * math.ceil(self.height / height)
         # Stepping by the golden ratio visits every cell once, and is evenly spread whenever it stops.
         step = next(step for step in range(int(cells * 0.618), cells + 2) if math.gcd(step, cells) == 1)
-        found, done = 0, 0
-        while done < cells and found < _SAMPLE_PIXELS and rounds != 0:
+        sampled, done = 0, 0
+        while done < cells and sampled < _SAMPLE_PIXELS and rounds != 0:
             turns = range(done, min(cells, 2 * done + _SAMPLE_WINDOWS))
             # In file order, because a PNG or JPEG is decoded from the top again at each step back.
             for cell in sorted(turn * step % cells for turn in turns):
@@ -178,6 +258,6 @@ class Scene:
                 if not self._known_blank(window):
                     values = self._read(window, bands)
                     if count := int(self._has_data(values).sum()):
-                        found += count
-                        yield window, values
+                        sampled += count
+                        yield values
             done, rounds = turns.stop, rounds and rounds - 1

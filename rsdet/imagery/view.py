@@ -11,10 +11,12 @@ from rasterio.windows import Window
 from rsdet.errors import RasterError, SettingsError
 from rsdet.imagery.ground import Points
 from rsdet.imagery.scene import Scene
+from rsdet.imagery.stretch import SQUARE
 from rsdet.support.image_ops import channels_for, warp
 
 MAX_ENLARGEMENT = 6
 _FINEST_PIXEL_M = 1e-4
+_WIDEST_CACHED_PX = 100_000
 _TOLERANCE = 0.03  # a distortion that costs a model less than resampling would
 
 
@@ -75,7 +77,8 @@ class SceneView:
                 f", run at {self.gsd_m:.3g} m" if (self._zoom != 1).any() else ""
             )
         placed = [] if scene.ground.method in ("geotransform", "pixels") else [f"placed by {scene.ground.method}"]
-        return "; ".join(map(str, filter(None, [f"{scene.name}: {size}", scene.bands, scene.stretch, *placed]))) + "."
+        radar = [f"radar {scene.radar_encoding.unit}"] if scene.radar_encoding else []
+        return "; ".join([f"{scene.name}: {size}", str(scene.bands), *radar, *placed]) + "."
 
     def to_raster(self, points: Points) -> Points:
         x, y = points[..., 0] - self._shear * points[..., 1] - self._shift, points[..., 1]
@@ -109,8 +112,10 @@ class SceneView:
         block_height, block_width = raster.block_shapes[0]
         # A mosaic hides how its members are laid out. Small blocks are cheap to decode again.
         by_strips = block_width == raster.width or raster.driver == "VRT"
-        width = raster.width if by_strips else min(raster.width, 2 * (columns / self._zoom[0] + block_width))
-        height = min(raster.height, rows / self._zoom[1] + 2 * block_height)
+        margin = 2 * SQUARE  # the stretch reads ahead
+        two_tiles = 2 * ((columns + margin) / self._zoom[0] + block_width)
+        width = min(raster.width, _WIDEST_CACHED_PX if by_strips else two_tiles)
+        height = min(raster.height, (rows + margin) / self._zoom[1] + 2 * block_height)
         return int(1.25 * width * height * (raster.count * np.dtype(raster.dtypes[0]).itemsize + 1))
 
     def _suitable_gsd(self, native: float, gsd_range_m: tuple[float, float] | None) -> float:
