@@ -6,7 +6,7 @@ import torch
 from measure import in_turns, seconds
 
 from rsdet.models.architectures import build_detector
-from rsdet.models.optimize.fold import tune
+from rsdet.models.optimize.fold import optimize_for_inference
 from rsdet.support.hardware import prepare_cpu
 
 
@@ -30,7 +30,7 @@ def runtimes(folder, architectures=("strip-rcnn-n", "strip-rcnn-s")):
         settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
         request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
         compiled = torch.compile(plain, options={"freezing": True})
-        tuned = tune(detector, torch.device("cpu"), torch.float32)
+        tuned = optimize_for_inference(detector, torch.device("cpu"), torch.float32)
         with torch.inference_mode():
             compiling = seconds(compiled, image)
             runs = {

@@ -13,7 +13,7 @@ from rsdet.classes import ClassList
 from rsdet.geometry.detections import Detections
 from rsdet.training.config.settings import TrainingSettings
 from rsdet.training.data.object_sampler import ObjectSampler
-from rsdet.training.data.scenes import SceneCache
+from rsdet.training.data.rasters import RasterScenes
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 UTM = {"crs": "EPSG:32631", "transform": Affine(0.25, 0, 500_000, 0, -0.25, 5_000_000)}
@@ -112,5 +112,5 @@ def scattered(seed, name="bright bar"):
 
 
 def sampler(datasets, names, settings=None, kind=ObjectSampler):
-    scenes = SceneCache(datasets, ClassList(names), None, None).scenes
-    return kind(scenes, settings or TrainingSettings("strip-rcnn-n"))
+    settings = settings or TrainingSettings("strip-rcnn-n")
+    return kind(RasterScenes(datasets, ClassList(names), settings).scenes, settings)

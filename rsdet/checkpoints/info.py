@@ -29,6 +29,7 @@ class ModelInfo:
     min_score: float | None = None  # the threshold that did best on validation data
     class_min_scores: dict[str, float] = field(default_factory=dict)  # at which each class's count came out right
     class_lengths_m: dict[str, tuple[float, float]] = field(default_factory=dict)  # shortest and longest plausible
+    rates_fit: bool = False  # without `taught_by_fit`, its objectness still says how well a box fits
     radar: bool = False  # it takes radar amplitude, not an optical picture
 
     def __post_init__(self) -> None:
@@ -65,4 +66,6 @@ class ModelInfo:
         values["training_scenes"] = tuple(SceneRecord(*scene) for scene in values["training_scenes"])
         values["calibration"] = values["calibration"] and Calibration.from_dict(values["calibration"])
         values["class_lengths_m"] = {name: tuple(span) for name, span in values.get("class_lengths_m", {}).items()}
+        if values["architecture"] == "strip-rcnn-n" and "radar" not in values:  # before format 3, it had another neck
+            values |= {"architecture": "strip-rcnn-n-v1", "rates_fit": "taught_by_fit" not in values}  # as in format 1
         return cls(**values)

@@ -46,6 +46,8 @@ def open_model(path: Path) -> Model:
     load_strict(detector, tensors, path)
     if info.taught_by_fit and isinstance(detector, Detector):
         detector.rpn.keep_to_peaks()
+    elif info.rates_fit and isinstance(detector, Detector):
+        detector.rpn.rates_fit = True
     return Model(str(path), detector.eval(), info)
 
 

@@ -41,6 +41,9 @@ def train(
     class_field: options.ClassField = None,
     aoi: options.LabelledArea = None,
     classes: options.Classes = None,
+    aliases: Annotated[
+        str | None, typer.Option("--aliases", metavar="boat=ship,...", help="Read a label's class as another.")
+    ] = None,
     bands: Annotated[
         str | None, typer.Option(metavar="R,G,B,...", help="Any number of bands, from 1. [default: red, green, blue]")
     ] = None,
@@ -67,6 +70,9 @@ def train(
     ] = False,
     seed: Annotated[int | None, typer.Option(help="Fixes every random choice. [default: 0]")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the last checkpoint in RUN.")] = False,
+    pack_only: Annotated[
+        bool, typer.Option("--pack-only", help="Prepare RUN, to train it on a machine without raster libraries.")
+    ] = False,
     device: options.Device = "auto",
 ) -> None:
     """Train, validate and calibrate a detector. With neither --model nor --from, fine-tune the bundled one.
@@ -85,6 +91,9 @@ def train(
         if not value or name in flags:
             raise SettingsError(f"--set cannot be {text!r}; give each setting once, as NAME=VALUE.")
         flags[name] = value
+    from rsdet.support.hardware import prepare_cpu  # it imports torch, which --help need not wait for
+
+    prepare_cpu()
     path = rsdet.train(
         data,
         out,
@@ -96,7 +105,9 @@ def train(
         aoi=aoi,
         classes=options.listed(classes, str, "--classes"),
         terms=terms,
+        aliases=aliases,
         resume=resume,
+        pack_only=pack_only,
         device=device,
         progress=True,
         **flags,
@@ -107,4 +118,4 @@ def train(
         summary = json.loads(scores.read_bytes())
         print_table(*tables.class_table(summary))
         print(f"\nValidation mAP50: {tables.percent(summary['map'])}")
-    print(f"Wrote {path}")
+    print(f"Packed {out}; train it with `python -m rsdet.training.fit {out}`." if pack_only else f"Wrote {path}")

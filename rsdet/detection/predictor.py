@@ -19,7 +19,7 @@ from rsdet.detection.forward import predict_batch
 from rsdet.errors import SettingsError
 from rsdet.geometry.detections import Detections
 from rsdet.models.architectures import Network
-from rsdet.models.optimize.fold import tune
+from rsdet.models.optimize.fold import optimize_for_inference
 from rsdet.models.rtmdet import Rtmdet
 from rsdet.support.hardware import check_precision, choose_device, choose_precision, float_type
 from rsdet.support.image_ops import Pixels, resize
@@ -129,7 +129,9 @@ class Predictor(BasePredictor):
         pixels, dtype = _send(torch.from_numpy(batch), self.device), float_type(self.precision, self.device)
         with self._optimizing:
             if (device := pixels.device) not in self._optimized:
-                self._optimized[device] = tune(self.model.detector, device, dtype, self.precision == "int8")
+                self._optimized[device] = optimize_for_inference(
+                    self.model.detector, device, dtype, self.precision == "int8"
+                )
         with torch.inference_mode():
             return predict_batch(self._optimized[device], self.info, pixels, dtype, min_score)
 

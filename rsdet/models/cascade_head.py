@@ -36,22 +36,28 @@ class CascadeHead(nn.Module):
         self.oriented = TwoLayerHead(width, hidden, classes, coder=REFINING_CODER, box_per_class=True)
 
     def detect(
-        self, maps: Sequence[Tensor], rois: Tensor, image: Tensor, size: Size, min_score: float, evidence: Tensor
+        self,
+        maps: Sequence[Tensor],
+        rois: Tensor,
+        image: Tensor,
+        size: Size,
+        min_score: float,
+        objectness_prior: Tensor,
     ) -> Detections:
         rois = self.upright.as_rois(rois)
         logits, hidden = self.upright.classify(self.upright.pool(maps, rois, image))
         return self.oriented.detect(
-            maps, self.upright.turn(rois, hidden), image, size, min_score, evidence, prior=logits
+            maps, self.upright.turn(rois, hidden), image, size, min_score, objectness_prior, prior=logits
         )
 
     def losses(
         self, maps: Sequence[Tensor], proposals: Sequence[Tensor], targets: Sequence[Targets], sampler: Sampler
     ) -> dict[str, Tensor]:
-        drawn = self.upright.draw([self.upright.as_rois(boxes) for boxes in proposals], targets, sampler)
-        features = self.upright.pool(maps, drawn.rois, drawn.image)
+        sampled = self.upright.sample([self.upright.as_rois(boxes) for boxes in proposals], targets, sampler)
+        features = self.upright.pool(maps, sampled.rois, sampled.image)
         logits, hidden = self.upright.classify(features)
-        first = self.upright.drawn_losses(drawn, features, logits, hidden)
-        turned = self.upright.turn(drawn.rois, hidden)
-        proposals = [turned[drawn.is_proposal & (drawn.image == image)] for image in range(len(targets))]
+        first = self.upright.sampled_losses(sampled, features, logits, hidden)
+        turned = self.upright.turn(sampled.rois, hidden)
+        proposals = [turned[sampled.is_proposal & (sampled.image == image)] for image in range(len(targets))]
         second = self.oriented.losses(maps, proposals, targets, sampler)
         return {f"upright_{name}": loss for name, loss in first.items()} | second

@@ -17,7 +17,7 @@ from rsdet.models.assignment.targets import IGNORED, NEGATIVE, AssignerConfig, S
 from rsdet.models.fpn import STRIDES
 from rsdet.models.ops.bilinear import as_rows
 from rsdet.models.ops.deform_conv import DeformableConv, tap_grid
-from rsdet.models.proposals import LevelOutput, ProposalNetwork, draw_anchors, grid_anchors
+from rsdet.models.proposals import LevelOutput, ProposalNetwork, grid_anchors, sample_anchors
 
 FREE_STDS, ANCHORED_STDS = (0.1, 0.1, 0.5, 0.5), (0.05, 0.05, 0.1, 0.1)
 _CELL_BOX_SCALE = 4
@@ -67,21 +67,21 @@ class HybridAnchorRpn(ProposalNetwork):
         )
         free_loss = _iou_loss(free[positive], objects) * _CELLS_PER_EXAMPLE / positive.numel()
 
-        drawn = draw_anchors(self, levels, sizes, targets, assigner)
+        sampled = sample_anchors(levels, sizes, targets, assigner)
         angles = torch.zeros_like(free[..., 0]).masked_scatter_(positive, objects[:, 4] * assigner.rotate_taps)
-        logits, deltas, first = angles.new_zeros(len(drawn.anchor)), angles.new_zeros(len(drawn.anchor), 4), 0
+        logits, deltas, first = angles.new_zeros(len(sampled.anchor)), angles.new_zeros(len(sampled.anchor), 4), 0
         for level, stride in zip(levels, STRIDES, strict=True):
-            here = (drawn.anchor >= first) & (drawn.anchor < first + level.anchors.shape[1])
-            image, cell = drawn.image[here], drawn.anchor[here]
+            here = (sampled.anchor >= first) & (sampled.anchor < first + level.anchors.shape[1])
+            image, cell = sampled.image[here], sampled.anchor[here]
             taps = tap_positions(level.anchors[image, cell - first] / stride, angles[image, cell])
             logits[here], deltas[here] = self._anchored(level.source, image, *taps)
             first += level.anchors.shape[1]
-        class_loss = F.binary_cross_entropy_with_logits(logits, drawn.positive.float(), reduction="sum")
-        box_loss = _iou_loss(decode_hulls(drawn.anchors, deltas[drawn.positive], ANCHORED_STDS), drawn.boxes)
+        class_loss = F.binary_cross_entropy_with_logits(logits, sampled.positive.float(), reduction="sum")
+        box_loss = _iou_loss(decode_hulls(sampled.anchors, deltas[sampled.positive], ANCHORED_STDS), sampled.boxes)
         return {
             "rpn_free_box": free_loss,
-            "rpn_class": _CLASS_WEIGHT * class_loss / drawn.divisor,
-            "rpn_box": box_loss / drawn.divisor,
+            "rpn_class": _CLASS_WEIGHT * class_loss / sampled.divisor,
+            "rpn_box": box_loss / sampled.divisor,
         }
 
     def _free_boxes(self, features: Tensor, stride: int) -> Tensor:

@@ -13,19 +13,17 @@ from rsdet.geometry.boxes import hulls
 from rsdet.geometry.nms import highest, hull_nms
 from rsdet.geometry.overlap import sparse_hull_iou
 from rsdet.models.assignment.targets import IGNORED, NEGATIVE, AssignerConfig, Size, Targets
-from rsdet.models.assignment.task_aligned import assign_by_fit
 
 # Where only some classes are labelled, an anchor this promising may be an unlabelled object, and
 # is not taught as background. The quantile leaves an untrained network some negatives.
-_MAYBE_OBJECT_LOGIT = -1.9
+MAYBE_OBJECT_LOGIT = -1.9
 _MAYBE_OBJECT_QUANTILE = 0.8
 _NEAR_OBJECT_IOU = 0.15
-_NEGLIGIBLE_LOGIT = -3.2  # a negative's focal loss is then under 1e-4
 # Promising proposals are mostly near-copies, on any level, and thinning them halves a marina's time.
 _THINNING_IOU = 0.7
 _LOWEST_PEAK = 0.2
 # How far a RoI's log odds of being an object move for each e-fold of objectness away from the usual.
-_EVIDENCE_WEIGHT, _USUAL_OBJECTNESS = 3, 0.35
+_PRIOR_WEIGHT, _USUAL_OBJECTNESS = 3, 0.35
 
 
 class LevelOutput(NamedTuple):
@@ -47,7 +45,7 @@ class Proposals(NamedTuple):
     best_left_out: Tensor  # the highest score for which the budget had no room
 
 
-class DrawnAnchors(NamedTuple):
+class SampledAnchors(NamedTuple):
     image: Tensor
     anchor: Tensor  # its index, through all levels
     positive: Tensor
@@ -74,6 +72,7 @@ class ProposalNetwork(nn.Module):
     keeps_flat_boxes = True
     min_objectness: float = 0  # a proposal under this is never worth a RoI; the papers' models keep all
     peaks_only = False
+    rates_fit = False  # objectness was trained to say how well a box fits; under the papers' loss it saturates
 
     def decode(self, anchors: Tensor, deltas: Tensor, size: Size) -> Tensor:
         raise NotImplementedError
@@ -83,15 +82,10 @@ class ProposalNetwork(nn.Module):
     ) -> dict[str, Tensor]:
         raise NotImplementedError
 
-    def evidence(self, scores: Tensor) -> Tensor:
-        """What objectness adds to the head's verdict. The papers' models, whose scores saturate, add nothing."""
-        return (
-            _EVIDENCE_WEIGHT * (scores / _USUAL_OBJECTNESS).log() if self.min_objectness else torch.zeros_like(scores)
-        )
-
     def keep_to_peaks(self) -> None:
-        """For a network taught `by_fit`, whose best anchor on an object is the only one worth a RoI."""
+        """After task-aligned training, only the best anchor on an object is worth a RoI."""
         self.peaks_only, self.min_objectness = True, _LOWEST_PEAK
+        self.rates_fit = True
 
     def initialise(self) -> None:
         for name, parameter in self.named_parameters():
@@ -106,7 +100,7 @@ class ProposalNetwork(nn.Module):
         for number, (anchors, logits, deltas, source) in enumerate(levels):
             promising = logits[image] > floor
             if min_objectness and self.peaks_only:
-                promising &= _is_peak(logits[image].view(*source.shape[2:], -1)).flatten()
+                promising &= is_peak(logits[image], source)
             above = promising.nonzero()[:, 0]
             best = above[highest(logits[image, above], budget + 1)]
             chosen = best[:budget]
@@ -122,11 +116,17 @@ class ProposalNetwork(nn.Module):
         return Proposals(boxes[kept[:budget]], logits[kept[:budget]].sigmoid(), missed)
 
 
-def _is_peak(logits: Tensor) -> Tensor:
-    """Of (H, W, aspects): no anchor in the same or a neighbouring cell is better."""
-    best = F.pad(functools.reduce(torch.maximum, logits.unbind(2)), (1, 1, 1, 1), value=-math.inf)
-    best = best[:-2].maximum(best[1:-1]).maximum(best[2:])
-    return logits >= best[:, :-2].maximum(best[:, 1:-1]).maximum(best[:, 2:])[..., None]
+def objectness_prior(scores: Tensor) -> Tensor:
+    """What a proposal's objectness adds to the head's log odds that it is an object."""
+    return _PRIOR_WEIGHT * (scores / _USUAL_OBJECTNESS).log()
+
+
+def is_peak(logits: Tensor, feature_map: Tensor) -> Tensor:
+    """For one level's (..., A) logits: no anchor in the same or a neighbouring cell is better."""
+    grid = logits.unflatten(-1, (*feature_map.shape[2:], -1))
+    best = F.pad(functools.reduce(torch.maximum, grid.unbind(-1)), (1, 1, 1, 1), value=-math.inf)
+    best = best[..., :-2, :].maximum(best[..., 1:-1, :]).maximum(best[..., 2:, :])
+    return (grid >= best[..., :-2].maximum(best[..., 1:-1]).maximum(best[..., 2:])[..., None]).flatten(-3)
 
 
 def assign_anchors(anchors: Tensor, size: Size, targets: Targets, assigner: AssignerConfig) -> tuple[Tensor, Tensor]:
@@ -136,36 +136,28 @@ def assign_anchors(anchors: Tensor, size: Size, targets: Targets, assigner: Assi
     if assigner.anchors_inside_only:
         usable = usable[(anchors[:, :2] >= 0).all(1) & (anchors[:, 2] < size[1]) & (anchors[:, 3] < size[0])]
         anchors = anchors[usable]
-    overlaps, unsure = (sparse_hull_iou(hulls(boxes), anchors) for boxes in (targets.boxes, targets.unsure))
-    assigned[usable] = assigner.anchors.assign(len(anchors), overlaps, unsure)
+    overlaps, ignored = (sparse_hull_iou(hulls(boxes), anchors) for boxes in (targets.boxes, targets.ignore_boxes))
+    assigned[usable] = assigner.anchors.assign(len(anchors), overlaps, ignored)
     return assigned, usable[overlaps[1][overlaps[2] > _NEAR_OBJECT_IOU]]
 
 
-def draw_anchors(
-    network: ProposalNetwork,
+def sample_anchors(
     levels: Sequence[LevelOutput],
     sizes: Sequence[Size],
     targets: Sequence[Targets],
     assigner: AssignerConfig,
-) -> DrawnAnchors:
+) -> SampledAnchors:
     parts, divisor = [], 0
     for image, (target, size) in enumerate(zip(targets, sizes, strict=True)):
-        anchors, logits, deltas = (torch.cat([level[field][image] for level in levels]) for field in range(3))
-        if assigner.by_fit:
-            assigned, near = assign_by_fit(
-                anchors, logits, deltas, functools.partial(network.decode, size=size), target
-            )
-        else:
-            assigned, near = assign_anchors(anchors, size, target, assigner)
+        anchors, logits = (torch.cat([level[field][image] for level in levels]) for field in range(2))
+        assigned, near = assign_anchors(anchors, size, target, assigner)
         if not target.labelled.all():
-            promising = logits > logits.quantile(_MAYBE_OBJECT_QUANTILE).clamp(min=_MAYBE_OBJECT_LOGIT)
+            promising = logits > logits.quantile(_MAYBE_OBJECT_QUANTILE).clamp(min=MAYBE_OBJECT_LOGIT)
             assigned[(assigned == NEGATIVE) & promising.index_fill_(0, near, False)] = IGNORED
-        positives, negatives = assigner.anchors.draw(assigned, logits if assigner.by_fit else None)
-        if assigner.by_fit:
-            negatives = negatives[logits[negatives] > _NEGLIGIBLE_LOGIT]
-        drawn = torch.cat([positives, negatives])
+        positives, negatives = assigner.anchors.sample(assigned)
+        sampled = torch.cat([positives, negatives])
         objects = target.boxes[assigned[positives]]
-        parts.append((torch.full_like(drawn, image), drawn, assigned[drawn] >= 0, anchors[positives], objects))
+        parts.append((torch.full_like(sampled, image), sampled, assigned[sampled] >= 0, anchors[positives], objects))
         divisor += max(len(positives), 1) + max(len(negatives), 1)
     images, index, positive, anchors, boxes = (torch.cat(column) for column in zip(*parts, strict=True))
-    return DrawnAnchors(images, index, positive, anchors, boxes, divisor)
+    return SampledAnchors(images, index, positive, anchors, boxes, divisor)

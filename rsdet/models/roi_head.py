@@ -15,14 +15,14 @@ from rsdet.models.assignment.targets import Sampler, Size, Targets
 from rsdet.models.ops.roi_align import BINS, pool_pyramid
 
 
-class DrawnRois(NamedTuple):
+class SampledRois(NamedTuple):
     """A batch's RoIs, all positives first."""
 
     rois: Tensor
     image: Tensor
     # (R, K + 1), the classes that count as right: a positive's own, and for a negative the
     # background together with the classes that its image does not label.
-    answers: Tensor
+    valid_classes: Tensor
     is_proposal: Tensor  # and not a labelled box that stands in for one
     boxes: Tensor  # the positives' objects
 
@@ -59,17 +59,17 @@ class RoiHead(nn.Module):
         image: Tensor,
         size: Size,
         min_score: float,
-        evidence: Tensor,
+        objectness_prior: Tensor,
         prior: Tensor | None = None,
     ) -> Detections:
         """Every (RoI, class) above `min_score`, before NMS.
 
-        `evidence` counts against the background's logit, and `prior` holds an earlier head's logits.
+        `objectness_prior` counts against the background's logit, and `prior` holds an earlier head's logits.
         """
         features = self.pool(maps, rois, image)
         logits, hidden = self.classify(features)
         logits = logits if prior is None else (logits + prior) / 2
-        logits[:, -1] -= evidence
+        logits[:, -1] -= objectness_prior
         scores = logits.softmax(1)[:, :-1]
         # Localising can cost more than classifying, and most RoIs are background.
         alive = (scores.amax(1) > min_score).nonzero()[:, 0]
@@ -82,35 +82,39 @@ class RoiHead(nn.Module):
     def losses(
         self, maps: Sequence[Tensor], proposals: Sequence[Tensor], targets: Sequence[Targets], sampler: Sampler
     ) -> dict[str, Tensor]:
-        drawn = self.draw(proposals, targets, sampler)
-        features = self.pool(maps, drawn.rois, drawn.image)
-        return self.drawn_losses(drawn, features, *self.classify(features))
+        sampled = self.sample(proposals, targets, sampler)
+        features = self.pool(maps, sampled.rois, sampled.image)
+        return self.sampled_losses(sampled, features, *self.classify(features))
 
-    def draw(self, proposals: Sequence[Tensor], targets: Sequence[Targets], sampler: Sampler) -> DrawnRois:
+    def sample(self, proposals: Sequence[Tensor], targets: Sequence[Targets], sampler: Sampler) -> SampledRois:
         positives, negatives, matched = [], [], []
         for image, (proposed, target) in enumerate(zip(proposals, targets, strict=True)):
             objects = self.as_rois(target.boxes)
             rois = torch.cat([objects, proposed])
             assigned = sampler.assign(
-                len(rois), sparse_iou(objects, rois), sparse_iou(self.as_rois(target.unsure), rois)
+                len(rois), sparse_iou(objects, rois), sparse_iou(self.as_rois(target.ignore_boxes), rois)
             )
             assigned[: len(objects)] = torch.arange(len(objects), device=rois.device)
-            positive, negative = sampler.draw(assigned)
+            positive, negative = sampler.sample(assigned)
             not_an_object = F.pad(~target.labelled, (0, 1), value=True).expand(len(negative), -1)
             own_class = F.one_hot(target.labels[assigned[positive]], len(target.labelled) + 1).bool()
             positives.append((rois[positive], torch.full_like(positive, image), own_class, positive >= len(objects)))
             negatives.append((rois[negative], torch.full_like(negative, image), not_an_object, negative >= 0))
             matched.append(target.boxes[assigned[positive]])
-        rois, images, answers, is_proposal = (torch.cat(column) for column in zip(*positives, *negatives, strict=True))
-        return DrawnRois(rois, images, answers, is_proposal, torch.cat(matched))
+        rois, images, valid_classes, is_proposal = (
+            torch.cat(column) for column in zip(*positives, *negatives, strict=True)
+        )
+        return SampledRois(rois, images, valid_classes, is_proposal, torch.cat(matched))
 
-    def drawn_losses(self, drawn: DrawnRois, features: Tensor, logits: Tensor, hidden: Tensor) -> dict[str, Tensor]:
-        right = logits.log_softmax(1).masked_fill(~drawn.answers, -math.inf).logsumexp(1)
-        positives = torch.arange(len(drawn.boxes), device=logits.device)
+    def sampled_losses(
+        self, sampled: SampledRois, features: Tensor, logits: Tensor, hidden: Tensor
+    ) -> dict[str, Tensor]:
+        right = logits.log_softmax(1).masked_fill(~sampled.valid_classes, -math.inf).logsumexp(1)
+        positives = torch.arange(len(sampled.boxes), device=logits.device)
         deltas = self.localise(features, hidden, positives)
-        deltas = deltas[positives, drawn.answers[positives].byte().argmax(1) % deltas.shape[1]]
-        box_loss = F.smooth_l1_loss(deltas, self.coder.encode(drawn.rois[positives], drawn.boxes), reduction="sum")
-        count = max(len(drawn.rois), 1)
+        deltas = deltas[positives, sampled.valid_classes[positives].byte().argmax(1) % deltas.shape[1]]
+        box_loss = F.smooth_l1_loss(deltas, self.coder.encode(sampled.rois[positives], sampled.boxes), reduction="sum")
+        count = max(len(sampled.rois), 1)
         return {"roi_class": -right.sum() / count, "roi_box": box_loss / count}
 
 

@@ -13,7 +13,7 @@ from rsdet.geometry.boxes import wrap_angle
 from rsdet.geometry.detections import NMS_IOU, Detections
 from rsdet.geometry.nms import highest
 from rsdet.models.assignment.targets import Size
-from rsdet.models.detector import CONFIDENT, with_room_for_all
+from rsdet.models.detector import CONFIDENT, grow_until_uncrowded
 
 _STRIDES = (8, 16, 32)
 
@@ -144,7 +144,9 @@ class Rtmdet(nn.Module):
         self, images: Tensor, sizes: Sequence[Size], *, min_score: float = 0.05, budget: int = 2000
     ) -> list[Detections]:
         attempt = functools.partial(_attempt, self(images), min(min_score, CONFIDENT))
-        return [with_room_for_all(functools.partial(attempt, image), budget, min_score) for image in range(len(sizes))]
+        return [
+            grow_until_uncrowded(functools.partial(attempt, image), budget, min_score) for image in range(len(sizes))
+        ]
 
 
 def _attempt(outputs: Sequence[DenseOutput], min_score: float, image: int, budget: int) -> tuple[Detections, Tensor]:

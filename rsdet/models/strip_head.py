@@ -16,12 +16,14 @@ class StripHead(RoiHead):
     own (`shared_angle=False`).
     """
 
-    def __init__(self, width: int, hidden: int, classes: int, *, shared_angle: bool = True) -> None:
+    def __init__(
+        self, width: int, hidden: int, classes: int, *, shared_angle: bool = True, strip_taps: int = 19
+    ) -> None:
         super().__init__(width, hidden, classes, RotatedCoder())
         self.angle_layers = None if shared_angle else two_layers(width, hidden)
         self.angle_delta = linear(hidden, 1)
         self.box_conv = nn.Conv2d(width, width, 3, padding=1)
-        self.box_gate = StripGate(width)
+        self.box_gate = StripGate(width, strip_taps)
         self.box_deltas = linear(width * BINS * BINS, 4)
         nn.init.kaiming_normal_(self.box_conv.weight, mode="fan_out")
         nn.init.zeros_(self.box_conv.get_parameter("bias"))

@@ -16,11 +16,11 @@ _MLP_RATIOS = (8, 8, 4, 4)
 class StripGate(nn.Module):
     """Multiplies its input by what a square, a horizontal and a vertical kernel see around it."""
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, taps: int = _STRIP_TAPS) -> None:
         super().__init__()
         self.square = DepthwiseConv(channels, 5, 5)
-        self.horizontal = DepthwiseConv(channels, 1, _STRIP_TAPS)
-        self.vertical = DepthwiseConv(channels, _STRIP_TAPS, 1)
+        self.horizontal = DepthwiseConv(channels, 1, taps)
+        self.vertical = DepthwiseConv(channels, taps, 1)
         self.mix = nn.Conv2d(channels, channels, 1)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -6,13 +6,11 @@ from pathlib import Path
 import torch
 
 from rsdet.checkpoints.info import ModelInfo
-from rsdet.checkpoints.model_file import fill, read_weights
+from rsdet.checkpoints.model_file import load_strict, read_weights
 from rsdet.checkpoints.store import model_path
 from rsdet.classes import ClassList
 from rsdet.errors import SettingsError, TrainingError
-from rsdet.models.architectures import ARCHITECTURES, SMALL, UNSHARED, build_detector
-from rsdet.models.backbones.mobilenet import MobileNet
-from rsdet.models.backbones.resnet import ResNet
+from rsdet.models.architectures import ARCHITECTURES, FIRST_VERSION, SMALL, UNSHARED, build_detector
 from rsdet.models.detector import Detector
 from rsdet.models.preprocess import set_channels
 from rsdet.models.stripnet import StripNet
@@ -24,14 +22,9 @@ from rsdet.training.config.settings import TrainingSettings
 log = logging.getLogger(__name__)
 
 SCRATCH = "scratch"
-_AUTHORS_BACKBONES = {
-    "strip-rcnn-t": "stripnet-t-imagenet",
-    "strip-rcnn-s": "stripnet-s-imagenet",
-    "lsknet-s": "lsknet-s-imagenet",
-}
 
 
-class Start:
+class InitialWeights:
     """A detector's file, a backbone's, ImageNet (an architecture alone), or `scratch`."""
 
     def __init__(self, architecture: str | None, source: PathLike | None, *, as_published: bool = False) -> None:
@@ -43,37 +36,37 @@ class Start:
             )
         if as_published and source is None:
             architecture = architecture or DEFAULT_ARCHITECTURE
-            source = _AUTHORS_BACKBONES.get(architecture.removesuffix(UNSHARED))
+            source = ARCHITECTURES[architecture].authors_backbone
         self.info: ModelInfo | None = None
-        self._path: Path | None = None
+        self.path: Path | None = None
         self._imagenet = source is None
         self.architecture = architecture or (DEFAULT_ARCHITECTURE if as_published else SMALL)
         if source == SCRATCH or (architecture and source is None):
             return
-        self._path = model_path(source)
-        own, self.info, self._tensors = read_weights(self._path)
-        self.architecture = architecture or own
-        if self.architecture != own and (self.info or self.architecture != own + UNSHARED):
-            raise SettingsError(f"{self._path} is for {own}, not {architecture}; leave --model out.")
+        self.path = model_path(source)
+        stored, self.info, self._tensors = read_weights(self.path)
+        self.architecture = stored if architecture in (None, stored.removesuffix(FIRST_VERSION)) else str(architecture)
+        if self.architecture != stored and (self.info or self.architecture != stored + UNSHARED):
+            raise SettingsError(f"{self.path} is for {stored}, not {architecture}; leave --model out.")
 
     def build(self, classes: list[str], settings: TrainingSettings) -> Detector:
-        detector = self._filled(classes)
+        detector = self._loaded(classes)
         set_channels(detector, channels_for(settings.bands))
         if settings.drop_path is not None and isinstance(detector.backbone, StripNet):
             detector.backbone.set_drop_path(settings.drop_path)
         return detector
 
-    def _filled(self, classes: list[str]) -> Detector:
+    def _loaded(self, classes: list[str]) -> Detector:
         detector = build_detector(self.architecture, len(classes), len(self.info.mean) if self.info else 3)
         if not isinstance(detector, Detector):
             raise SettingsError(f"{self.architecture} is for inference only; train a Strip R-CNN or an HA-RDet.")
-        if self._path is None:
+        if self.path is None:
             if self._imagenet:
                 _load_imagenet(detector)
             return detector
         if self.info is None:
-            fill(
-                detector.backbone, {name.removeprefix("backbone."): t for name, t in self._tensors.items()}, self._path
+            load_strict(
+                detector.backbone, {name.removeprefix("backbone."): t for name, t in self._tensors.items()}, self.path
             )
             return detector
         # Classes that the model already knows keep what it learnt, and so does the background.
@@ -85,7 +78,7 @@ class Start:
                 tensors[name] = _take(tensor, rows)
             elif name.startswith("head.oriented.deltas.") and len(tensor) == 5 * len(self.info.classes):
                 tensors[name] = _take(tensor.unflatten(0, (-1, 5)), rows[:-1]).flatten(0, 1)
-        fill(detector, tensors, self._path)
+        load_strict(detector, tensors, self.path)
         return detector
 
 
@@ -95,13 +88,13 @@ def _take(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
 
 
 def _load_imagenet(detector: Detector) -> None:
-    if not isinstance(detector.backbone, MobileNet | ResNet):
+    if not callable(load := getattr(detector.backbone, "load_imagenet", None)):
         log.warning(
             "The backbone starts at random; --from with its ImageNet file in `rsdet models list` learns much faster."
         )
         return
     try:
-        detector.backbone.load_imagenet()
+        load()
     except Exception as error:  # the hub passes on its HTTP library's errors, which have no base that lasts
         raise TrainingError(
             "The ImageNet weights could not be downloaded from huggingface.co; check the connection, "

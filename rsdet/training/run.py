@@ -2,6 +2,7 @@
 
 import logging
 import math
+import shutil
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -12,30 +13,33 @@ from typing import Any
 import torch
 
 from rsdet.checkpoints.info import ModelInfo
+from rsdet.classes import Aliases
 from rsdet.datasets import leakage
 from rsdet.datasets.labelled import Dataset
 from rsdet.datasets.loading import LabelSource
 from rsdet.errors import LabelError, SettingsError, TrainingError
-from rsdet.support.files import PathLike, as_list, check_writable, staged
-from rsdet.support.hardware import prepare_cpu
+from rsdet.support.files import PathLike, as_list, check_outputs, staged
+from rsdet.support.image_ops import channels_for
+from rsdet.support.redaction import display_name
 from rsdet.training.artifacts.areas import show_areas
 from rsdet.training.artifacts.folder import RunFolder
 from rsdet.training.config import overrides
 from rsdet.training.config.settings import TrainingSettings
-from rsdet.training.data.batches import CropSampler
-from rsdet.training.data.object_sampler import ObjectSampler, needs_reduction
-from rsdet.training.data.scenes import SceneCache, coarsest_gsd, labelled_pixels
+from rsdet.training.data import sizes
+from rsdet.training.data.object_sampler import needs_reduction
+from rsdet.training.data.pack import is_pack, open_pack, write_pack
+from rsdet.training.data.rasters import RasterScenes
 from rsdet.training.data.splits import TrainingData
-from rsdet.training.data.tile_sampler import TileSampler
-from rsdet.training.distributed import joined
-from rsdet.training.init_weights import SCRATCH, Start
+from rsdet.training.distributed import init_distributed
+from rsdet.training.fit import crop_sampler
+from rsdet.training.init_weights import SCRATCH, InitialWeights
 from rsdet.training.trainer import Trainer, assigner_for
 from rsdet.training.validation import validate
 
 log = logging.getLogger(__name__)
 
 _DEFAULT_EPOCHS, _FEWEST_DEFAULT_STEPS = 12, 600
-_DETECTING_COST = 0.7  # of training on as many pixels
+_DETECTING_COST = 0.5  # of training on as many pixels
 
 
 def train(
@@ -51,9 +55,11 @@ def train(
     class_field: str | None = None,
     aoi: PathLike | None = None,
     classes: Sequence[str] | None = None,
+    aliases: Aliases = None,
     time: str | float | None = None,
     terms: str | None = None,
     resume: bool = False,
+    pack_only: bool = False,
     device: str = "auto",
     progress: bool = False,
     **flags: Any,
@@ -64,84 +70,96 @@ def train(
     fine-tuned. `settings` is a TOML file, and `flags` are any of its settings, such as `epochs`,
     `steps`, `crop`, `batch`, `learning_rate`, `val`, `bands` and `gsd_range`. `time` is seconds, or
     text such as "30m". `resume` goes on from the last checkpoint, with the settings that the run began with.
+    `pack_only` prepares the folder for `python -m rsdet.training.fit`, and does not train.
     """
     began, folder = monotonic(), RunFolder(Path(out))
     asked = overrides.gather(settings, {"model": model, "recipe": recipe, "time": time} | flags)
+    source = LabelSource(dataset, labels, class_field, aoi, aliases)
     folder.check(resume)
     if resuming := folder.checkpoint.exists():
         resolved, info = folder.read_settings()
-        start, classes = Start(resolved.architecture, SCRATCH), info.classes
+        start, classes = InitialWeights(resolved.architecture, SCRATCH), info.classes
     else:
-        start = Start(asked.get("architecture"), start_from, as_published="recipe" in asked)
-        inherited = {"bands": start.info.band_numbers} if start.info else {}
+        start = InitialWeights(asked.get("architecture"), start_from, as_published="recipe" in asked)
+        inherited = {"bands": start.info.band_numbers, "radar": start.info.radar} if start.info else {}
         resolved = overrides.resolve(inherited | asked, start.architecture)
 
-    with joined(device) as team:
-        check_writable(folder.model)
-        parts = TrainingData.load(as_list(data), LabelSource(dataset, labels, class_field, aoi), classes, resolved)
-        library = SceneCache(parts.training, parts.classes, resolved.bands, resolved.gsd_range_m)
-        coarsest_m = coarsest_gsd(parts.validation)
-        if not (resuming or resolved.gsd_range_m or resolved.recipe) and (
-            better := library.better_gsd_range(coarsest_m)
-        ):
+    with init_distributed(device) as world, folder.locked(world.is_main):
+        world.from_main(lambda: folder.check(resume))  # another run may have ended here meanwhile
+        parts = TrainingData.load(as_list(data), source, classes, resolved)
+        images = [scene.image for part in (*parts.training, *parts.validation) for scene in part.scenes]
+        check_outputs([folder.model, folder.checkpoint, *folder.reports], [*images, labels, aoi, settings, start.path])
+        rasters, coarsest_m = (
+            RasterScenes(parts.training, parts.classes, resolved),
+            sizes.coarsest_gsd(parts.validation),
+        )
+        is_free = not (resuming or resolved.gsd_range_m or resolved.recipe)
+        if is_free and (better := sizes.better_gsd_range(rasters.scenes, coarsest_m)):
             log.info("To suit the objects' size, the model is made for pixels of %g to %g m.", *better)
             resolved = replace(resolved, gsd_range_m=better)
-            library = SceneCache(parts.training, parts.classes, resolved.bands, better)
-        if not sum(len(scene.targets.labels) for scene in library.scenes):
+            rasters = RasterScenes(parts.training, parts.classes, resolved)
+        if not sum(len(scene.targets.labels) for scene in rasters.scenes):
             raise LabelError(
-                f"{parts.training[0].path} has no usable object to learn from; label some, or widen --aoi."
+                f"{display_name(parts.training[0].path)} has no usable object to learn from; label some that are "
+                "not marked difficult, or widen --aoi."
             )
-        crops = (TileSampler if resolved.sampling == "tiles" else ObjectSampler)(library.scenes, resolved)
+        epoch_steps = crop_sampler(rasters.scenes, resolved).epoch_steps
         torch.manual_seed(resolved.seed)
         detector = start.build(parts.classes.names, resolved)
         if resuming:
-            _check_same_run(folder, resolved, info, asked, parts, crops)
+            _check_same_run(folder, resolved, info, asked, parts, epoch_steps)
         else:
-            resolved = (
-                resolved
-                if resolved.steps or resolved.seconds
-                else replace(resolved, steps=_steps(crops, resolved.epochs))
+            if not (resolved.steps or resolved.seconds):
+                resolved = replace(resolved, steps=_steps(epoch_steps, resolved.epochs))
+            info = replace(
+                _describe(start, parts, rasters, resolved, terms),
+                gsd_range_m=resolved.gsd_range_m or sizes.native_gsd_range(rasters.scenes, coarsest_m),
+                taught_by_fit=assigner_for(detector, resolved).task_aligned,
             )
-            info = _describe(start, parts, library, resolved, terms)
-            gsd_range_m = resolved.gsd_range_m or library.gsd_range(coarsest_m)
-            info = replace(info, gsd_range_m=gsd_range_m, taught_by_fit=assigner_for(detector, resolved).by_fit)
             if resume and folder.read_settings() != (resolved, info):
-                raise TrainingError(f"{folder.path} stopped before its first checkpoint; give its first command again.")
+                raise TrainingError(
+                    f"{folder.path} has no checkpoint, and these settings differ from the saved ones; repeat the "
+                    "original command."
+                )
         validation = parts.unseen_by(info.training_scenes)
-        prepare_cpu()
-        trainer = Trainer(detector, info, resolved, folder, team)
+        trainer = Trainer(detector, info, resolved, folder, world)
         if resuming:
             trainer.restore()
-        if team.leads:
+            log.info(
+                "Resuming at step %d, %.0f%% through, with the saved settings.", trainer.step, 100 * trainer.progress
+            )
+        if world.is_main:
             folder.write_settings(resolved, info)
-            _report(parts, library, validation, folder)
+            _report(parts, rasters, validation, folder)
             if not resuming:
                 show_areas(parts, folder.areas)
-        if resuming:
-            log.info(
-                "Resuming at step %d, %.0f%% through, with the run's saved settings.",
-                trainer.step,
-                100 * trainer.progress,
-            )
-        pixels = sum(labelled_pixels(scene, info.gsd_range_m) for own in validation for scene in own.scenes)
-        trainer.leave_time_for(
-            monotonic() - began, _DETECTING_COST * pixels * team.size / (resolved.batch * resolved.crop**2)
-        )
-        trainer.fit(crops, progress and team.leads)
-    if team.leads and validation:
-        validate(folder, validation, resolved.crop if resolved.fit else None, str(team.device), progress)
-    elif team.leads:
-        log.info("With nothing to validate on, the model is not calibrated; `rsdet calibrate` does that on other data.")
+        if trainer.progress < 1:
+            if not world.from_main(lambda: resuming and is_pack(folder.pack)):
+                world.from_main(lambda: _pack(rasters, folder, progress))
+            if pack_only:
+                trainer.save()
+                return folder.model
+            pixels = sum(sizes.labelled_pixels(scene, info.gsd_range_m) for part in validation for scene in part.scenes)
+            validation_steps = _DETECTING_COST * pixels * world.size / (resolved.batch * resolved.crop**2)
+            trainer.leave_time_for(monotonic() - began, validation_steps)
+            trainer.fit(crop_sampler(open_pack(folder.pack), resolved), progress and world.is_main)
+        if world.is_main:
+            shutil.rmtree(folder.pack, ignore_errors=True)
+            whole_scenes, fit_px = labels is None or aoi is not None, resolved.crop if resolved.fit else None
+            validate(folder, validation, whole_scenes, fit_px, str(world.device), progress)
     return folder.model
 
 
-def _steps(crops: CropSampler, epochs: float | None) -> int:
-    default = max(_DEFAULT_EPOCHS * crops.epoch_steps, _FEWEST_DEFAULT_STEPS)
-    return math.ceil(epochs * crops.epoch_steps if epochs else default)
+def _pack(rasters: RasterScenes, folder: RunFolder, progress: bool) -> None:
+    write_pack(rasters.scenes, channels_for(rasters.settings.bands), folder.pack, progress)
+
+
+def _steps(epoch_steps: float, epochs: float | None) -> int:
+    return math.ceil(epochs * epoch_steps if epochs else max(_DEFAULT_EPOCHS * epoch_steps, _FEWEST_DEFAULT_STEPS))
 
 
 def _describe(
-    start: Start, parts: TrainingData, library: SceneCache, settings: TrainingSettings, terms: str | None
+    start: InitialWeights, parts: TrainingData, rasters: RasterScenes, settings: TrainingSettings, terms: str | None
 ) -> ModelInfo:
     labelled = [(scene, dataset.split) for dataset in parts.training for scene in dataset.scenes]
     with ThreadPoolExecutor(torch.get_num_threads()) as readers:
@@ -154,10 +172,23 @@ def _describe(
         classes=tuple(parts.classes.names),
         calibration=None,
         min_score=None,
-        crop_px=settings.crop if needs_reduction(library.scenes, settings) else None,
+        class_min_scores={},
+        class_lengths_m=_class_lengths(start, rasters),
+        rates_fit=False,
+        radar=settings.radar,
+        crop_px=settings.crop if needs_reduction(rasters.scenes, settings) else None,
         terms="; ".join(filter(None, [terms, None if terms == info.terms else inherited])) or info.terms,
         training_scenes=tuple(dict.fromkeys(info.training_scenes + records)),
     )
+
+
+def _class_lengths(start: InitialWeights, rasters: RasterScenes) -> dict[str, tuple[float, float]]:
+    """A class that the starting model knows keeps the sizes that it learnt there too."""
+    names, ranges = rasters.classes.names, sizes.class_lengths(rasters.scenes, rasters.classes.names)
+    for name, (shortest, longest) in start.info.class_lengths_m.items() if start.info else ():
+        if name in rasters.classes and (ours := names[rasters.classes.find(name)]) in ranges:
+            ranges[ours] = min(shortest, ranges[ours][0]), max(longest, ranges[ours][1])
+    return ranges
 
 
 def _check_same_run(
@@ -166,7 +197,7 @@ def _check_same_run(
     info: ModelInfo,
     asked: Mapping[str, Any],
     parts: TrainingData,
-    crops: CropSampler,
+    epoch_steps: float,
 ) -> None:
     known = {(record.name, record.area) for record in info.training_scenes}
     scenes = [scene for dataset in parts.training for scene in dataset.scenes]
@@ -175,14 +206,14 @@ def _check_same_run(
             f"{folder.path} was started on other scenes or areas; give the same, or start a new run with --from."
         )
     wanted = overrides.resolve(asked, settings.architecture)
-    length = (_steps(crops, wanted.epochs) if wanted.epochs else wanted.steps, wanted.seconds)
+    length = (_steps(epoch_steps, wanted.epochs) if wanted.epochs else wanted.steps, wanted.seconds)
     if any(name in asked for name in overrides.LENGTHS) and length != (settings.steps, settings.seconds):
         raise SettingsError(
             f"{folder.path} keeps the schedule that it began with; to train on, start a new run --from it."
         )
 
 
-def _report(parts: TrainingData, library: SceneCache, validation: Sequence[Dataset], folder: RunFolder) -> None:
+def _report(parts: TrainingData, rasters: RasterScenes, validation: Sequence[Dataset], folder: RunFolder) -> None:
     names = parts.classes
     for dataset in parts.training:
         others = [place for scene in dataset.scenes for place in scene.places[[n not in names for n in scene.classes]]]
@@ -190,13 +221,13 @@ def _report(parts: TrainingData, library: SceneCache, validation: Sequence[Datas
         dataset.skipped.report()
     with staged(folder.skipped) as draft:
         draft.write_text("".join(dataset.skipped.as_text() for dataset in parts.training), "utf-8")
-    log.info("%s", library)
-    counts = torch.cat([scene.targets.labels for scene in library.scenes]).bincount(minlength=len(names.names))
+    log.info("%s", rasters)
+    counts = torch.cat([scene.targets.labels for scene in rasters.scenes]).bincount(minlength=len(names.names))
     objects = ", ".join(f"{name} {count:,}" for name, count in zip(names.names, counts.tolist(), strict=True))
     held_out = sum(len(dataset.scenes) for dataset in validation)
     log.info(
         "Training on %s scenes with %s; validating on %s.",
-        f"{len(library.scenes):,}",
+        f"{len(rasters.scenes):,}",
         objects,
         f"{held_out:,}" if held_out else "none",
     )

@@ -1,16 +1,13 @@
 """The optimisation loop, and the state that lets it resume."""
 
 import contextlib
-import copy
-import itertools
 import logging
-import math
 import pickle
+import signal
+import threading
 import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -25,30 +22,24 @@ from rsdet.models.hybrid_rpn import HybridAnchorRpn
 from rsdet.models.optimize.winograd import TrainableWinogradConv, use_winograd
 from rsdet.models.preprocess import network_input
 from rsdet.support.files import staged
-from rsdet.support.hardware import has_bf16
-from rsdet.support.threads import read_ahead
+from rsdet.support.hardware import has_bf16, is_out_of_memory
 from rsdet.training.artifacts.folder import RunFolder
 from rsdet.training.artifacts.history import History
 from rsdet.training.config.settings import TrainingSettings
 from rsdet.training.data.batches import Batch, CropSampler
+from rsdet.training.data.loader import MicroBatch, load_steps
+from rsdet.training.data.object_sampler import ObjectSampler
 from rsdet.training.distributed import DistributedContext
-from rsdet.training.optim import build_optimisers, learning_rate
+from rsdet.training.mining import mine
+from rsdet.training.optim import Ema, build_optimisers, learning_rate
 
 log = logging.getLogger(__name__)
 
 SAVE_EVERY_S = 120
 _BAD_STEPS_IN_A_ROW = 10
 _ROWS_OF_HISTORY = 100
-_GPU_READERS = 8
 _LEAST_TRAINING_SHARE = 0.5  # of --time, however long loading and validation take
-
-
-class Pass(NamedTuple):
-    """The part of a step that goes through the network at once."""
-
-    batch: Batch
-    weight: float
-    seed: int
+_MINED_SHARE = 0.3  # of the pixels trained on since the last round, which costs about a twentieth of their time
 
 
 def assigner_for(detector: Detector, settings: TrainingSettings) -> AssignerConfig:
@@ -60,8 +51,7 @@ def assigner_for(detector: Detector, settings: TrainingSettings) -> AssignerConf
     if settings.sampling == "tiles":
         return assigner
     rois = Sampler(0.5, 0.5, size=48, positive_share=0.5, favours_first=True)
-    anchors = assigner.anchors if hybrid else replace(assigner.anchors, size=512)
-    return replace(assigner, anchors=anchors, rois=rois, proposals=200, by_fit=not hybrid)
+    return replace(assigner, rois=rois, proposals=200) if hybrid else AssignerConfig(task_aligned=True)
 
 
 class _Losses(nn.Module):
@@ -72,9 +62,10 @@ class _Losses(nn.Module):
         self.detector, self.info, self.assigner, self.device = detector, info, assigner, device
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        images = network_input(batch.pixels.to(self.device), self.info.mean, self.info.std)
+        batch = batch.to(self.device)
+        images = network_input(batch.pixels, self.info.mean, self.info.std)
         sizes = [(batch.pixels.shape[1], batch.pixels.shape[2])] * len(images)
-        return self.detector.losses(images, sizes, [target.to(self.device) for target in batch.targets], self.assigner)
+        return self.detector.losses(images, sizes, batch.targets, self.assigner)
 
 
 class Trainer:
@@ -84,24 +75,25 @@ class Trainer:
         info: ModelInfo,
         settings: TrainingSettings,
         folder: RunFolder,
-        team: DistributedContext,
+        world: DistributedContext,
     ) -> None:
-        self.detector = detector.to(team.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
-        self.mixes = settings.mixed_precision and has_bf16(team.device)
-        if team.device.type == "cpu" and not self.mixes:
+        self.detector = detector.to(world.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        self.uses_bf16 = settings.mixed_precision and has_bf16(world.device)
+        self.ema = Ema(self.detector, settings.average_decay)
+        if world.device.type == "cpu" and not self.uses_bf16:
             use_winograd(self.detector, TrainableWinogradConv)
-        self.average = copy.deepcopy(self.detector) if settings.average_decay else self.detector
         self.optimisers = build_optimisers(self.detector, settings)
-        self.info, self.settings, self.folder, self.team = info, settings, folder, team
-        assigner = assigner_for(detector, settings)
-        self.losses = team.share(_Losses(self.detector, info, assigner, team.device))
+        self.info, self.settings, self.folder, self.world = info, settings, folder, world
+        self.losses = world.wrap_ddp(_Losses(self.detector, info, assigner_for(detector, settings), world.device))
         self.step, self.elapsed_s = 0, 0.0
         self.history = History()
+        self.mined, self.mining_round = torch.zeros(0, 4, dtype=torch.float64), 0
         self._loading_s, self._validation_steps = 0.0, 0.0
+        self._parameters, self._buffers = list(self.detector.parameters()), list(self.detector.buffers())
 
     def leave_time_for(self, loading_s: float, validation_steps: float) -> None:
         """So that `--time` bounds the whole run. Validation is to cost as much as that many steps."""
-        self._loading_s, self._validation_steps = self._agreed(loading_s), validation_steps
+        self._loading_s, self._validation_steps = self._agreed(loading_s)[0], validation_steps
 
     @property
     def progress(self) -> float:
@@ -111,116 +103,120 @@ class Trainer:
         left_s = seconds - self._loading_s - self._validation_steps * self.elapsed_s / max(self.step, 1)
         return min(1.0, self.elapsed_s / max(left_s, _LEAST_TRAINING_SHARE * seconds))
 
-    def fit(self, crops: CropSampler, show_progress: bool) -> None:
-        last_saved, bad_steps = time.monotonic(), 0
+    def fit(self, sampler: CropSampler, show_progress: bool) -> None:
+        last_saved, bad_steps, steps = time.monotonic(), 0, None
         layout = "Training {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
         bar = tqdm(total=1, initial=self.progress, bar_format=layout, disable=None if show_progress else True)
-        readers = 1 if self.team.device.type == "cpu" else _GPU_READERS
-        with ThreadPoolExecutor(readers) as pool, bar:
-            steps = read_ahead(pool, lambda step: self._passes(crops, step), itertools.count(self.step), readers)
+        with bar, _deferred_interrupt() as interrupted:
             while (progress := self.progress) < 1:
                 started = time.monotonic()
-                passes = next(steps)
-                waited_s = time.monotonic() - started
+                if self._mine_if_due(sampler) or steps is None:
+                    steps = load_steps(sampler, self.settings, self.world, self.step)
+                asked = time.monotonic()
+                micro_batches = next(steps)
+                waited_s = time.monotonic() - asked
                 rate = learning_rate(self.settings, self.step, progress)
-                losses = self._learn(passes, rate)
+                losses = self.train_step(micro_batches, rate)
                 bad_steps = 0 if losses else bad_steps + 1
                 if bad_steps:
-                    self._complain(crops, bad_steps)
+                    self._warn_non_finite(sampler, bad_steps)
                 self.step += 1
-                took_s = self._agreed(time.monotonic() - started)
+                took_s, must_stop = self._agreed(time.monotonic() - started, interrupted.is_set())
                 self.elapsed_s += took_s
                 self.history.add(losses, rate, waited_s, took_s)
                 if int(self.progress * _ROWS_OF_HISTORY) > int(progress * _ROWS_OF_HISTORY):
                     self.history.close_row(self.step, self.elapsed_s)
                     bar.set_postfix_str(f"step {self.step}, loss {self.history.rows[-1]['loss']:.3f}", refresh=False)
                 bar.update(max(self.progress - bar.n, 0))
+                if must_stop:
+                    self.save()
+                    log.info("Saved step %d in %s; add --resume to go on.", self.step, self.folder.path)
+                    raise KeyboardInterrupt
                 if not bad_steps and time.monotonic() - last_saved > SAVE_EVERY_S:
                     self.save()
                     last_saved = time.monotonic()
-        self.save()
+            self.save()
 
-    def save(self) -> None:
-        self.history.close_row(self.step, self.elapsed_s)
-        if not self.team.leads:
-            return
-        state = {
-            "detector": self.detector.state_dict(),
-            "average": self.average.state_dict(),
-            "optimisers": [optimiser.state_dict() for optimiser in self.optimisers],
-            "step": self.step,
-            "elapsed_s": self.elapsed_s,
-            "metrics": self.history.rows,
-        }
-        with staged(self.folder.checkpoint, RuntimeError) as draft:
-            torch.save(state, draft)
-        save_model(self.folder.model, self.average, self.info)
-        self.history.write(self.folder.metrics, self.folder.curves)
-
-    def restore(self) -> None:
-        path = self.folder.checkpoint
-        try:
-            state = torch.load(path, map_location=self.team.device, weights_only=True)
-            self.detector.load_state_dict(state["detector"])
-            self.average.load_state_dict(state["average"])
-            for optimiser, saved in zip(self.optimisers, state["optimisers"], strict=True):
-                optimiser.load_state_dict(saved)
-            self.step, self.elapsed_s, self.history.rows = state["step"], state["elapsed_s"], state["metrics"]
-        except (OSError, RuntimeError, EOFError, KeyError, ValueError, pickle.UnpicklingError) as error:
-            raise TrainingError(f"{path} is damaged; start a new run with --from {self.folder.model}.") from error
-
-    def _passes(self, crops: CropSampler, step: int) -> list[Pass]:
-        """This process's share of a step. Their weighted losses, averaged over the team, are the step's."""
-        planned, team = crops.plan(step), self.team
-        size = min(self.settings.pass_size or len(planned), math.ceil(len(planned) / team.size))
-        seed = hash((self.settings.seed, step))
-        parts = {first: planned[first : first + size] for first in range(0, len(planned), size)[team.rank :: team.size]}
-        passes = [
-            Pass(Batch.of(part), team.size * len(part) / len(planned), seed ^ first) for first, part in parts.items()
-        ]
-        return passes or [Pass(Batch.of(planned[:1]), 0, seed)]  # the others wait for its gradient
-
-    def _learn(self, passes: Sequence[Pass], rate: float) -> dict[str, float]:
+    def train_step(self, micro_batches: Sequence[MicroBatch], rate: float) -> dict[str, float]:
         """One step, and its losses. If it is not finite, nothing changes and there are none."""
-        statistics = [buffer.clone() for buffer in self.detector.buffers()]
+        statistics = torch._foreach_add(self._buffers, 0)
         self.detector.zero_grad()
-        parts = [self._backward(each, is_last=each is passes[-1]) for each in passes]
-        losses = self.team.mean(sum(torch.stack(list(part.values())) for part in parts))  # type: ignore[arg-type]
-        norm = torch.nn.utils.clip_grad_norm_(self.detector.parameters(), self.settings.gradient_limit)
+        parts = [self._backward(part, is_last=part is micro_batches[-1]) for part in micro_batches]
+        losses = self.world.mean(sum(torch.stack(list(part.values())) for part in parts))  # type: ignore[arg-type]
+        norm = torch.nn.utils.clip_grad_norm_(self._parameters, self.settings.gradient_limit)
         if not (losses.sum() + norm).isfinite():
-            for buffer, before in zip(self.detector.buffers(), statistics, strict=True):
-                buffer.copy_(before)
+            torch._foreach_copy_(self._buffers, statistics)
             return {}
         for optimiser in self.optimisers:
             for group in optimiser.param_groups:
                 group["lr"] = rate
             optimiser.step()
-        if self.average is not self.detector:
-            decay = min(self.settings.average_decay, self.step / (self.step + 20))
-            means, values = (
-                [tensor for tensor in model.state_dict().values() if tensor.is_floating_point()]
-                for model in (self.average, self.detector)
-            )
-            torch._foreach_lerp_(means, values, 1 - decay)
+        self.ema.update(self.step)
         return dict(zip(parts[0], losses.tolist(), strict=True))
 
-    def _backward(self, part: Pass, is_last: bool) -> dict[str, Tensor]:
+    def save(self) -> None:
+        self.history.close_row(self.step, self.elapsed_s)
+        if not self.world.is_main:
+            return
+        state = {
+            "detector": self.detector.state_dict(),
+            "average": self.ema.model.state_dict(),
+            "optimisers": [optimiser.state_dict() for optimiser in self.optimisers],
+            "step": self.step,
+            "elapsed_s": self.elapsed_s,
+            "metrics": self.history.rows,
+            "mined": (self.mined, self.mining_round),
+        }
+        with staged(self.folder.checkpoint, RuntimeError) as draft:
+            torch.save(state, draft)
+        save_model(self.folder.model, self.ema.model, self.info)
+        self.history.write(self.folder.metrics, self.folder.curves)
+
+    def restore(self) -> None:
+        path = self.folder.checkpoint
+        try:
+            state = torch.load(path, map_location="cpu", weights_only=True)
+            self.detector.load_state_dict(state["detector"])
+            self.ema.model.load_state_dict(state["average"])
+            for optimiser, saved in zip(self.optimisers, state["optimisers"], strict=True):
+                optimiser.load_state_dict(saved)
+            self.step, self.elapsed_s, self.history.rows = state["step"], state["elapsed_s"], state["metrics"]
+            self.mined, self.mining_round = state.get("mined", (self.mined, 0))  # formats 1 and 2 have none
+        except (OSError, RuntimeError, EOFError, KeyError, ValueError, pickle.UnpicklingError) as error:
+            raise TrainingError(f"{path} is damaged; start a new run with --from {self.folder.model}.") from error
+
+    def _mine_if_due(self, sampler: CropSampler) -> bool:
+        """The rounds divide the schedule evenly. True if the sampler's plans have changed."""
+        if not isinstance(sampler, ObjectSampler):
+            return False
+        settings, due = self.settings, int(self.progress * (self.settings.mining_rounds + 1))
+        if is_due := due > self.mining_round:
+            pixels = _MINED_SHARE * self.step / due * settings.batch * settings.crop**2
+            dtype = torch.bfloat16 if self.uses_bf16 else torch.float32
+            rows = self.world.from_main(lambda: mine(self.ema.model, self.info, sampler, pixels, dtype, due))
+            self.mined, self.mining_round = torch.from_numpy(rows), due
+        sampler.mined = self.mined.numpy()
+        return is_due
+
+    def _backward(self, part: MicroBatch, is_last: bool) -> dict[str, Tensor]:
         torch.manual_seed(part.seed)
         waits = isinstance(self.losses, nn.parallel.DistributedDataParallel) and not is_last
         try:
             with self.losses.no_sync() if waits else contextlib.nullcontext():  # type: ignore[operator]
-                with torch.autocast(self.team.device.type, torch.bfloat16) if self.mixes else contextlib.nullcontext():
+                with torch.autocast(self.world.device.type, torch.bfloat16, enabled=self.uses_bf16):
                     losses = self.losses(part.batch)
                 (torch.stack(list(losses.values())).sum() * part.weight).backward()
-        except torch.OutOfMemoryError as error:
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
             raise TrainingError(
-                f"{self.team.device} has too little memory for {len(part.batch.targets)} crops at once; start again "
+                f"{self.world.device} has too little memory for {len(part.batch.targets)} crops at once; start again "
                 "with a smaller --pass-size, which keeps the batch."
             ) from error
         return {name: loss.detach() * part.weight for name, loss in losses.items()}
 
-    def _complain(self, crops: CropSampler, bad_steps: int) -> None:
-        names = ", ".join(dict.fromkeys(crop.scene.name for crop in crops.plan(self.step)))
+    def _warn_non_finite(self, sampler: CropSampler, bad_steps: int) -> None:
+        names = ", ".join(dict.fromkeys(crop.scene.name for crop in sampler.plan(self.step)))
         log.warning("Step %d was skipped: its loss is not finite on %s.", self.step, names)
         if bad_steps == _BAD_STEPS_IN_A_ROW:
             raise TrainingError(
@@ -228,6 +224,25 @@ class Trainer:
                 "checkpoint; check the scenes named above, or start again with a lower --learning-rate."
             )
 
-    def _agreed(self, seconds: float) -> float:
-        """One clock for the team, so that all take the same rate and stop together."""
-        return float(self.team.mean(torch.tensor(seconds, device=self.team.device)))
+    def _agreed(self, *values: float) -> list[float]:
+        """Means over the processes, so that all keep one clock, take the same rate and stop together."""
+        return self.world.mean(torch.tensor(values, device=self.world.device if self.world.size > 1 else None)).tolist()
+
+
+@contextlib.contextmanager
+def _deferred_interrupt() -> Iterator[threading.Event]:
+    """The first Ctrl-C only sets the event, as a step that is cut short would leave half-updated weights."""
+    interrupted = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield interrupted
+        return
+
+    def on_interrupt(*_: object) -> None:
+        interrupted.set()
+        signal.signal(signal.SIGINT, before)
+
+    before = signal.signal(signal.SIGINT, on_interrupt)
+    try:
+        yield interrupted
+    finally:
+        signal.signal(signal.SIGINT, before)

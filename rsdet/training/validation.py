@@ -23,12 +23,21 @@ from rsdet.evaluation.predictions import predict_scenes
 from rsdet.evaluation.results import Results
 from rsdet.support.files import staged
 from rsdet.training.artifacts.folder import RunFolder
+from rsdet.training.thresholds import choose_thresholds
 
 log = logging.getLogger(__name__)
 
 
-def validate(folder: RunFolder, datasets: Sequence[Dataset], fit_px: int | None, device: str, progress: bool) -> None:
-    """Writes the scores, and saves the model again with its calibration and threshold."""
+def validate(
+    folder: RunFolder, datasets: Sequence[Dataset], whole_scenes: bool, fit_px: int | None, device: str, progress: bool
+) -> None:
+    """Writes the scores, and saves the model again with its calibration and thresholds.
+
+    `whole_scenes` is false if the datasets hold only the ground near their labels.
+    """
+    if not datasets:
+        log.info("With nothing to validate on, the model is not calibrated; `rsdet calibrate` does that on other data.")
+        return
     model = replace(open_model(folder.model), name=folder.path.name)  # the file is to hold no path of this machine
     pipeline = InferencePipeline(
         InferenceSettings(model=Predictor(model, device), min_score=LOWEST_SCORE, fit_px=fit_px)
@@ -46,13 +55,15 @@ def validate(folder: RunFolder, datasets: Sequence[Dataset], fit_px: int | None,
     pooled, info = _pooled(parts, pipeline.classes), model.info
     strictly_above = LAYOUTS[datasets[0].layout].devkit_rules
     scores = Scores(pooled.found, pooled.truth, metric="voc07", strictly_above=strictly_above)
-    if calibration := fit_calibration(pooled, str(pipeline), "validation scenes"):
-        info = replace(info, calibration=calibration, min_score=scores.shared_threshold())
-    else:
+    min_score, class_min_scores = choose_thresholds(scores, whole_scenes)
+    calibration = fit_calibration(pooled, str(pipeline), "validation scenes")
+    info = replace(info, calibration=calibration, min_score=min_score, class_min_scores=class_min_scores)
+    if not calibration:
         log.warning("The model is not calibrated: validation gave under %d detections.", FEWEST_DETECTIONS)
     save_model(folder.model, model.detector, info)
     with staged(folder.validation) as draft:
-        summary = scores.summary() | {"min_score": info.min_score, "scenes": [scene.name for scene in pooled.scenes]}
+        summary = scores.summary() | {"min_score": min_score, "class_min_scores": class_min_scores}
+        summary["scenes"] = [scene.name for scene in pooled.scenes]
         draft.write_text(json.dumps(summary, indent=1, ensure_ascii=False), "utf-8")
 
 

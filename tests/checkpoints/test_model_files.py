@@ -19,7 +19,7 @@ from rsdet.checkpoints.store import load_model, model_path
 from rsdet.errors import ModelError
 from rsdet.models.architectures import build_detector
 from rsdet.training.config.settings import TrainingSettings
-from rsdet.training.init_weights import Start
+from rsdet.training.init_weights import InitialWeights
 
 
 def assert_same_weights(a, b):
@@ -200,5 +200,5 @@ def test_a_backbone_file_is_named_as_one_and_starts_training(authors_state, tmp_
     torch.save({"state_dict": state | {"head.weight": torch.zeros(1000, 256)}, "args": argparse.Namespace(lr=1)}, path)
     with pytest.raises(ModelError, match="only a backbone"):
         load_model(path)
-    started = Start(None, path).build(["ship"], TrainingSettings("strip-rcnn-t"))
+    started = InitialWeights(None, path).build(["ship"], TrainingSettings("strip-rcnn-t"))
     assert torch.equal(started.backbone.stages[3].blocks[1].mlp_out.weight, state["block4.1.mlp.fc2.weight"])

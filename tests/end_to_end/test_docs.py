@@ -22,7 +22,7 @@ from rsdet.detection import pipeline as engine
 from rsdet.training import run
 from rsdet.training import trainer as loop
 from rsdet.training.config.settings import FIELDS
-from rsdet.training.init_weights import Start
+from rsdet.training.init_weights import InitialWeights
 
 ROOT = Path(__file__).parents[2]
 
@@ -92,7 +92,7 @@ def test_the_manuals_commands_run_as_written(cli, analysts_folder, tmp_path, mon
     monkeypatch.setenv("RSDET_CACHE", "cache")
     # Hours of training become none, from the bundled weights, as nothing may be downloaded.
     monkeypatch.setattr(loop.Trainer, "fit", lambda trainer, *_: trainer.save())
-    monkeypatch.setattr(run, "Start", lambda *_, **__: Start(None, None))
+    monkeypatch.setattr(run, "InitialWeights", lambda *_, **__: InitialWeights(None, None))
     monkeypatch.setattr(engine, "cluster_executor", lambda ensemble, _: engine.local_executor(ensemble, 1, 1024))
     for slow in ("export_model", "import_model"):  # each has tests of its own
         monkeypatch.setattr(rsdet, slow, create_autospec(getattr(rsdet, slow)))

@@ -7,10 +7,8 @@ from helpers import detections
 from torch import nn
 
 from rsdet.checkpoints.store import load_model
-from rsdet.geometry.boxes import upright
 from rsdet.models.architectures import build_detector
 from rsdet.models.assignment.targets import AssignerConfig, Sampler, Targets
-from rsdet.models.assignment.task_aligned import assign_by_fit
 from rsdet.models.backbones.mobilenet import TIMM_NAME, MobileNet
 from rsdet.models.backbones.resnet import ResNet
 from rsdet.models.cascade_head import CascadeHead
@@ -19,7 +17,7 @@ from rsdet.models.fpn import FeaturePyramid
 from rsdet.models.hybrid_rpn import HybridAnchorRpn
 from rsdet.models.ops.cpu_layers import DepthwiseConv, Dropout
 from rsdet.models.ops.deform_conv import ModulatedDeformableConv
-from rsdet.models.optimize.fold import tune
+from rsdet.models.optimize.fold import optimize_for_inference
 from rsdet.models.optimize.int8 import Int8Conv, Int8Linear
 from rsdet.models.optimize.winograd import TrainableWinogradConv, WinogradConv
 from rsdet.models.proposals import assign_anchors
@@ -30,7 +28,7 @@ from rsdet.models.stripnet import StripNet
 from rsdet.training.config.settings import TrainingSettings
 from rsdet.training.trainer import assigner_for
 
-CROP_TEACHING = assigner_for(build_detector("strip-rcnn-n", 1), TrainingSettings("strip-rcnn-n"))
+CROP_ASSIGNER = assigner_for(build_detector("strip-rcnn-n", 1), TrainingSettings("strip-rcnn-n"))
 
 
 @pytest.mark.parametrize(("block", "dilation"), [(4, 1), (6, 1), (6, 3), (7, 1)])
@@ -55,7 +53,7 @@ def test_the_small_backbone_is_timms(monkeypatch):
 @torch.no_grad()
 def test_tuning_keeps_the_function(dtype, limit):
     detector, image = load_model().detector, torch.randn(1, 3, 96, 128, generator=torch.manual_seed(0))
-    tuned = tune(detector, torch.device("cpu"), dtype)
+    tuned = optimize_for_inference(detector, torch.device("cpu"), dtype)
     assert not any(isinstance(module, nn.BatchNorm2d) for module in tuned.modules())
     for ours, plain in zip(tuned.features(image.to(dtype)), detector.features(image), strict=True):
         assert (ours - plain).abs().max() < limit * plain.abs().max()
@@ -151,7 +149,7 @@ def test_hard_batches_give_finite_losses_and_gradients(kind):
     ]
     detector = build_detector("strip-rcnn-n", 2)
     with torch.autocast("cpu", torch.bfloat16, enabled="bf16" in kind):
-        losses = detector.losses(torch.randn(2, 3, 256, 256), [(256, 256)] * 2, [targets(boxes)] * 2, CROP_TEACHING)
+        losses = detector.losses(torch.randn(2, 3, 256, 256), [(256, 256)] * 2, [targets(boxes)] * 2, CROP_ASSIGNER)
     total = sum(losses.values())
     total.backward()
     assert total > 0 and torch.nn.utils.clip_grad_norm_(detector.parameters(), 1).isfinite()
@@ -161,26 +159,25 @@ def test_unlabelled_classes_are_not_taught_as_background():
     detector, image = build_detector("strip-rcnn-n", 2), torch.randn(2, 3, 64, 64)
     with torch.no_grad():
         detector.head.class_logits.bias[1] = 30  # it takes everything for class 1
+        detector.rpn.objectness.bias.zero_()
 
     def class_loss(labelled):
-        return detector.losses(image, [(64, 64)] * 2, [targets([], labelled)] * 2, CROP_TEACHING)["roi_class"]
+        return detector.losses(image, [(64, 64)] * 2, [targets([], labelled)] * 2, CROP_ASSIGNER)["roi_class"]
 
     assert class_loss((True, False)) < 1e-3 and class_loss((True, True)) > 10
 
 
-def test_unsure_boxes_are_neither_objects_nor_background():
+def test_ignored_boxes_are_neither_objects_nor_background():
     anchors = torch.tensor([[0.0, 0, 20, 20], [50, 50, 70, 70], [100, 100, 120, 120]])
     labels = targets([[10, 10, 20, 20, 0]])
     labels = Targets(labels.boxes, labels.labels, labels.labelled, torch.tensor([[60.0, 60, 20, 20, 0]]))
     assert assign_anchors(anchors, (128, 128), labels, AssignerConfig())[0].tolist() == [0, -2, -1]
-    by_fit = assign_by_fit(anchors, torch.zeros(3), torch.zeros(3, 6), lambda chosen, _: upright(chosen), labels)
-    assert by_fit[0].tolist() == [0, -2, -1]
 
 
 @pytest.mark.parametrize("architecture", ["strip-rcnn-t", "ha-rdet-x101", "lsknet-t", "rtmdet-r-tiny"])
 @pytest.mark.parametrize("int8", [False, True])
 def test_every_family_predicts_in_bf16(architecture, int8):
-    tuned = tune(build_detector(architecture, 2), torch.device("cpu"), torch.bfloat16, int8)
+    tuned = optimize_for_inference(build_detector(architecture, 2), torch.device("cpu"), torch.bfloat16, int8)
     (found,) = tuned.predict(torch.randn(1, 3, 64, 64).bfloat16(), [(64, 64)], min_score=0.01, budget=20)
     assert found.boxes.dtype == torch.float32 and found.boxes.isfinite().all()
 

@@ -18,7 +18,7 @@ from rsdet.geometry.boxes import hulls, upright
 from rsdet.models.assignment.targets import AssignerConfig, Sampler, Targets
 from rsdet.models.hybrid_rpn import assign_cells
 from rsdet.models.ops.roi_align import pyramid_level
-from rsdet.models.optimize.fold import tune
+from rsdet.models.optimize.fold import optimize_for_inference
 from rsdet.models.preprocess import network_input
 from rsdet.models.proposals import assign_anchors
 
@@ -107,7 +107,7 @@ def assert_head(head, maps, rois, theirs, prefix="roi", size=SIZE):
 def test_two_stage_models(name, tuned, load, shared, image, inputs):
     model, theirs = load(name), np.load(shared / "reference" / name / "vectors.npz")
     assert model.info.architecture == name.removesuffix("-dcn")
-    detector = tune(model.detector, torch.device("cpu"), torch.float32) if tuned else model.detector
+    detector = optimize_for_inference(model.detector, torch.device("cpu"), torch.float32) if tuned else model.detector
     maps = detector.neck(stages := detector.backbone(image))
     if "proposals" in theirs:
         assert_maps(theirs, c=stages, p=maps)

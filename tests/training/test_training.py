@@ -4,7 +4,7 @@ import os
 import socket
 import subprocess
 import sys
-import time
+from dataclasses import replace
 
 import geopandas
 import numpy as np
@@ -28,11 +28,13 @@ from rsdet.checkpoints.store import load_model
 from rsdet.datasets.loading import LabelSource
 from rsdet.errors import TrainingError
 from rsdet.geometry.overlap import paired_iou
+from rsdet.models.architectures import build_detector
 from rsdet.models.assignment.targets import Targets
 from rsdet.models.detector import Detector
 from rsdet.training import trainer as loop
 from rsdet.training.config.settings import TrainingSettings
-from rsdet.training.data.augment import View
+from rsdet.training.data.augment import CropTransform, crop_targets
+from rsdet.training.data.scene import TrainingScene
 
 QUICK = {"crop": 64, "batch": 2, "val": 0}
 
@@ -68,16 +70,17 @@ def command(data, run, *flags, before=""):
     return [sys.executable, "-c", code, *map(str, given)]
 
 
-def test_a_run_killed_and_resumed_equals_an_unbroken_one(data, tmp_path):
+@pytest.mark.parametrize("stop", ["SIGKILL", "SIGINT"])
+def test_a_run_stopped_and_resumed_equals_an_unbroken_one(data, tmp_path, stop):
+    """A killed run has its periodic checkpoint. Ctrl-C finishes the step and saves it."""
     broken, source = tmp_path / "broken", data / "train"
-    with subprocess.Popen(
-        command(data, broken, "--steps", 8, "--batch", 2, before="loop.SAVE_EVERY_S = 0; ")
-    ) as process:
-        while not (broken / "curves.png").exists() and process.poll() is None:
-            time.sleep(0.01)
-        time.sleep(0.4)
-        process.kill()
-    assert 0 < weights(broken)["step"] < 8
+    stopper = (
+        f"import signal; loop.SAVE_EVERY_S = {0 if stop == 'SIGKILL' else 999}; step = loop.Trainer.train_step; "
+        f"loop.Trainer.train_step = lambda self, *given: self.step == 4 and signal.raise_signal(signal.{stop}) "
+        "or step(self, *given); "
+    )
+    assert subprocess.run(command(data, broken, "--steps", 8, "--batch", 2, before=stopper)).returncode
+    assert weights(broken)["step"] == (4 if stop == "SIGKILL" else 5)
     with pytest.raises(TrainingError, match="--resume"):
         rsdet.train(source, broken, steps=8, **QUICK)
     resumed = load_model(rsdet.train(source, broken, resume=True))
@@ -90,39 +93,18 @@ def test_two_processes_take_the_same_steps_as_one(data, tmp_path):
     flags = ["--steps", 4, "--batch", 3, "--pass-size", 1, "--set", "background_share=0.5", "--set", "optimiser=sgd"]
     with socket.create_server(("127.0.0.1", 0)) as free:
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}
-    team = [
+    processes = [
         subprocess.Popen(command(data, tmp_path / "two", *flags), env=os.environ | meeting | {"RANK": rank})
         for rank in "01"
     ]
     own = {"pass_size": 1, "background_share": 0.5, "optimiser": "sgd"}
     rsdet.train(data / "train", tmp_path / "one", steps=4, **QUICK | {"batch": 3}, **own)
-    assert [process.wait(300) for process in team] == [0, 0]
+    assert [process.wait(300) for process in processes] == [0, 0]
     one, two = (weights(tmp_path / run)["detector"] for run in ("one", "two"))
     start = load_model().detector.state_dict()
     learnt = [name for name in one if name.endswith("weight") and name.startswith(("neck", "rpn", "head.box"))]
     steps = [torch.cat([(run[name] - start[name]).flatten() for name in learnt]) for run in (one, two)]
     assert (steps[0] - steps[1]).norm() < 0.01 * steps[0].norm()
-
-
-def test_a_run_of_format_1_resumes(data, tmp_path):
-    """Its settings are written out in full here, so that no change to the writer can hide one to the format."""
-    run = tmp_path / "run"
-    rsdet.train(data / "train", run, steps=2, **QUICK)
-    settings = (
-        '{"architecture":"strip-rcnn-n","steps":4,"seconds":null,"crop":64,"batch":2,"learning_rate":0.002,'
-        '"weight_decay":0.05,"min_zoom":0.55,"max_zoom":1.5,"background_share":0.12,"bands":null,"gsd_range_m":null,'
-        '"rotate_taps":false,"seed":0}'
-    )
-    model = (
-        '{"architecture":"strip-rcnn-n","classes":["bright bar"],"terms":"t","mean":[1,2,3],"std":[4,5,6],'
-        '"bands":["red","green","blue"],"band_numbers":null,"gsd_range_m":null,"calibration":null,'
-        '"training_scenes":[["a","train",null],["b","train",null],["empty","train",null]]}'
-    )
-    (run / "settings.json").write_text(f'{{"format_version":1,"settings":{settings},"model":{model}}}')
-    torch.save(weights(run) | {"metrics": [{"step": 2, "seconds": 1, "roi_class": 0.5}]}, run / "checkpoint.pt")
-    info = load_model(rsdet.train(data / "train", run, resume=True)).info
-    assert weights(run)["step"] == 4 and weights(run)["metrics"][0]["roi_class"] == 0.5 and info.std == (4, 5, 6)
-    assert not (run / "validation.json").exists()
 
 
 def test_a_loss_that_is_not_finite_skips_the_step_and_then_stops_the_run(data, tmp_path, monkeypatch, caplog):
@@ -149,7 +131,10 @@ def test_training_never_falls_back_on_a_validation_split(cli, tmp_path):
 @pytest.mark.parametrize("architecture", ["strip-rcnn-n", "strip-rcnn-t", "ha-rdet-r50"])
 def test_each_architecture_trains_from_scratch_within_a_time(data, tmp_path, architecture):
     path = rsdet.train(data / "train", tmp_path / "run", model=architecture, start_from="scratch", time="0.5s", **QUICK)
-    assert load_model(path).info.architecture == architecture
+    torch.manual_seed(0)
+    before, after = build_detector(architecture, 1), weights(tmp_path / "run")["detector"]
+    changed = {name.split(".")[0] for name, value in before.named_parameters() if not value.equal(after[name])}
+    assert changed == {"backbone", "neck", "rpn", "head"} and load_model(path).info.architecture == architecture
 
 
 def test_a_raster_under_a_layer_trains_and_sets_the_range_of_resolution(tmp_path):
@@ -181,29 +166,46 @@ def test_empty_scenes_reach_the_optimiser(data):
 def test_pixels_outside_the_labelled_area_are_not_shown(tmp_path):
     scene = write_raster(tmp_path / "a.tif", planted(200, 400, [(100, 100, 40, 12, 0), (300, 100, 40, 12, 0)]), **UTM)
     for name, corners in (("boats", [(80, 106), (120, 94)]), ("aoi", [(0, 200), (200, 0)])):
-        shape = shapely.box(*UTM["transform"] * corners[0], *UTM["transform"] * corners[1])
+        shape = shapely.box(*UTM["transform"] @ corners[0], *UTM["transform"] @ corners[1])
         geopandas.GeoSeries([shape], crs=UTM["crs"]).to_file(tmp_path / f"{name}.gpkg")
     datasets = LabelSource(labels=tmp_path / "boats.gpkg", aoi=tmp_path / "aoi.gpkg").load([scene], [])
     pixels = sampler(datasets, ["boats"]).scenes[0].read(0, 0, 400, 200)
     assert pixels[:, :200].min() == 40 and pixels[:, 200:].max() == 0
 
 
+def scene_of(boxes, pixels=None):
+    labels = Targets(
+        torch.tensor(boxes).float(), torch.zeros(len(boxes)).long(), torch.tensor([True]), torch.zeros(0, 5)
+    )
+
+    def read(x, y, width, height):
+        return pixels[y : y + height, x : x + width]
+
+    return TrainingScene("a", "set", 400, 300, read, labels, np.array([[0.0, 0, 400, 300]]), torch.tensor([False]))
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_boxes_follow_their_pixels_through_augmentation(seed):
     rng, box = np.random.default_rng(seed), (210, 140, 90, 30, 0.5)
     pixels = np.ascontiguousarray(planted(300, 400, [box]).transpose(1, 2, 0))
-    view = View(np.array([200.0, 150]), rng.uniform(0.5, 1.5), rng.uniform(-3, 3), bool(seed % 2), 256)
-    crop = view.render(lambda x, y, width, height: pixels[y : y + height, x : x + width], 400, 300, 0)
-    labels = Targets(torch.tensor([box]), torch.tensor([0]), torch.tensor([True]), torch.zeros(0, 5))
-    taught, seen = view.targets(labels, torch.tensor([False])).boxes.double(), BlobDetector()(crop, 0).boxes
+    transform = CropTransform(np.array([200.0, 150]), rng.uniform(0.5, 1.5), rng.uniform(-3, 3), bool(seed % 2), 256)
+    scene = scene_of([box], pixels)
+    if seed % 3 == 0:  # the same pixels, stored at half the model's resolution
+        scene = replace(
+            scene_of([np.multiply(box, (2, 2, 2, 2, 1)).tolist()], pixels), width=800, height=600, enlargement=2
+        )
+        transform = replace(transform, centre=transform.centre * 2, zoom=transform.zoom / 2)
+    taught, seen = (
+        crop_targets([scene], [transform])[0].boxes.double(),
+        BlobDetector()(transform.render(scene), 0).boxes,
+    )
     assert paired_iou(taught, seen) > 0.96 and (taught - seen)[0, :2].norm() < 0.15
 
 
 def test_a_cut_object_is_taught_as_its_visible_part():
-    boxes = torch.tensor([[90.0, 50, 60, 10, 0], [115, 20, 40, 10, 0]])
-    labels = Targets(boxes, torch.tensor([0, 0]), torch.tensor([True]), torch.zeros(0, 5))
-    taught = View(np.array([50.0, 50]), 1, 0, False, 100).targets(labels, torch.tensor([False]))
-    assert taught.boxes.tolist() == [pytest.approx([80, 50, 40, 10, 0], abs=1)] and len(taught.unsure) == 1
+    scene = scene_of([[90.0, 50, 60, 10, 0], [115, 20, 40, 10, 0]])
+    (taught,) = crop_targets([scene], [CropTransform(np.array([50.0, 50]), 1, 0, False, 100)])
+    assert taught.boxes.tolist() == [pytest.approx([80, 50, 40, 10, 0], abs=1)] and len(taught.ignore_boxes) == 1
 
 
 @pytest.mark.parametrize("architecture", ["strip-rcnn-n", "ha-rdet-x101", "lsknet-t"])
@@ -227,7 +229,7 @@ def test_the_bands_of_training_are_used_in_detection(cli, data, tmp_path):
 
 def test_without_an_aoi_unlabelled_objects_far_from_the_labels_are_not_shown(tmp_path, monkeypatch):
     scene = write_raster(tmp_path / "a.tif", planted(200, 900, [(100, 100, 40, 12, 0), (700, 100, 40, 12, 0)]), **UTM)
-    shape = shapely.box(*UTM["transform"] * (80, 106), *UTM["transform"] * (120, 94))
+    shape = shapely.box(*UTM["transform"] @ (80, 106), *UTM["transform"] @ (120, 94))
     geopandas.GeoSeries([shape], crs=UTM["crs"]).to_file(tmp_path / "boats.gpkg")
     shown = []
     monkeypatch.setattr(loop.Trainer, "fit", lambda _, crops, __: shown.append(crops.scenes[0].read(0, 0, 900, 200)))

@@ -56,7 +56,7 @@ def test_a_recipe_starts_from_the_authors_backbone(monkeypatch):
 
     monkeypatch.setattr(start, "model_path", refuse)
     with pytest.raises(LookupError, match="stripnet-s-imagenet"):
-        start.Start(None, None, as_published=True)
+        start.InitialWeights(None, None, as_published=True)
 
 
 def test_flags_outrank_a_file_which_outranks_a_recipe(tmp_path):
@@ -89,7 +89,7 @@ def test_an_epoch_of_a_recipe_shows_each_tile_with_objects_once(tmp_path, recipe
     settings = resolved("strip-rcnn-s", recipe=recipe, crop=192, overlap=40, batch=1)
     tiles = sampler(LabelSource().load([data], ["train"]), ["bright bar"], settings, TileSampler)
     crops = [crop for step in range(2 * round(tiles.epoch_steps)) for crop in tiles.plan(step)]
-    seen = Counter((crop.scene.name, *crop.view.centre, crop.view.zoom) for crop in crops)
+    seen = Counter((crop.scene.name, *crop.transform.centre, crop.transform.zoom) for crop in crops)
     assert set(seen.values()) == {2} and {name for name, *_ in seen} == {"a", "b"}
     zooms = sorted({zoom / (192 / 400 if settings.fit else 1) for *_, zoom in seen})
     assert zooms == pytest.approx(list(settings.scales)) and Batch.of(crops[:2]).pixels.shape == (2, 192, 192, 3)

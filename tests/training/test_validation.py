@@ -42,7 +42,7 @@ def test_each_object_is_on_one_side_and_each_class_is_mostly_trained_on(tmp_path
     names = np.where(np.argsort(np.argsort(boxes[:, 0] * (-1) ** seed + boxes[:, 1])) >= 54, "rare", "usual")
     rasters = [write_raster(tmp_path / "a.tif", planted(500, 500, []), **UTM)]
     if seed > 2:  # another date of the same ground, on another grid
-        grid = UTM["transform"] * Affine.translation(-30, 8) * Affine.scale(2)
+        grid = UTM["transform"] @ Affine.translation(-30, 8) @ Affine.scale(2)
         rasters.append(write_raster(tmp_path / "b.tif", planted(260, 280, []), crs=UTM["crs"], transform=grid))
     (dataset,) = LabelSource(labels=write_labels(tmp_path / "a.gpkg", boxes, names)).load(rasters, [])
     training, validation = hold_out(dataset, 0.2, seed)
@@ -162,7 +162,7 @@ def test_a_run_replaces_no_file_of_the_users_and_resumes_only_as_it_began(tmp_pa
     with pytest.raises(TrainingError, match="is missing"):
         rsdet.train(scene, run, **given, resume=True)
     (run / "model.safetensors").unlink()
-    with pytest.raises(TrainingError, match="before its first checkpoint"):
+    with pytest.raises(TrainingError, match="repeat the original"):
         rsdet.train(scene, run, **given, resume=True)
     assert rsdet.train(scene, run, **given, **QUICK, resume=True).exists()
 

@@ -20,7 +20,7 @@ class Targets:
     boxes: Tensor  # (N, 5)
     labels: Tensor  # (N,)
     labelled: Tensor  # (K,) true for the classes whose objects are all in `boxes`
-    unsure: Tensor  # (M, 5) boxes that are taught neither as objects nor as background
+    ignore_boxes: Tensor  # (M, 5), taught neither as objects nor as background
 
     def to(self, device: torch.device) -> "Targets":
         return Targets(*(tensor.to(device) for tensor in vars(self).values()))
@@ -37,29 +37,30 @@ class Sampler:
     rescue_iou: float | None = None  # an object's best candidates are positive from this IoU on
     favours_first: bool = False  # of negatives that come best first
 
-    def assign(self, count: int, overlaps: SparseIou, unsure: SparseIou) -> Tensor:
+    def assign(self, count: int, overlaps: SparseIou, ignored: SparseIou) -> Tensor:
         """For each of `count` candidates: the index of its object, `NEGATIVE` or `IGNORED`."""
         target, candidate, iou = overlaps
         best = iou.new_zeros(count).scatter_reduce_(0, candidate, iou, "amax")
-        assigned = torch.where(best < self.negative_iou, NEGATIVE, IGNORED)
-        assigned[unsure[1][unsure[2] >= _UNSURE_IOU]] = IGNORED
+        assigned = torch.where(
+            best < self.negative_iou, NEGATIVE, IGNORED
+        ).int()  # Apple's GPUs cannot reduce 64-bit integers
+        assigned[ignored[1][ignored[2] >= _UNSURE_IOU]] = IGNORED
         wins = (iou == best[candidate]) & (iou >= self.positive_iou)
-        assigned.scatter_reduce_(0, candidate[wins], target[wins], "amin", include_self=False)
+        assigned.scatter_reduce_(0, candidate[wins], target[wins].int(), "amin", include_self=False)
         if self.rescue_iou is not None and len(target):
             best_of_target = iou.new_zeros(int(target.max()) + 1).scatter_reduce_(0, target, iou, "amax")
             rescued = (iou == best_of_target[target]) & (iou >= self.rescue_iou)
-            assigned.scatter_reduce_(0, candidate[rescued], target[rescued], "amax", include_self=False)
-        return assigned
+            assigned.scatter_reduce_(0, candidate[rescued], target[rescued].int(), "amax", include_self=False)
+        return assigned.long()
 
-    def draw(self, assigned: Tensor, hardness: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Indices of the positives and of the negatives to learn from: the hardest, or else any."""
+    def sample(self, assigned: Tensor) -> tuple[Tensor, Tensor]:
+        """Indices of the positives and of the negatives to learn from."""
         positives = _at_most((assigned >= 0).nonzero()[:, 0], int(self.size * self.positive_share))
         negatives, wanted = (assigned == NEGATIVE).nonzero()[:, 0], self.size - len(positives)
-        if hardness is None and self.favours_first:
-            hardness = -torch.rand(len(assigned), device=assigned.device) * (assigned == NEGATIVE).cumsum(0)
-        if hardness is None:
+        if not self.favours_first:
             return positives, _at_most(negatives, wanted)
-        return positives, negatives[hardness[negatives].topk(min(wanted, len(negatives))).indices]
+        lateness = torch.rand(len(assigned), device=assigned.device) * (assigned == NEGATIVE).cumsum(0)
+        return positives, negatives[lateness[negatives].topk(min(wanted, len(negatives)), largest=False).indices]
 
 
 @dataclass(frozen=True)
@@ -70,9 +71,7 @@ class AssignerConfig:
     rois: Sampler = Sampler(0.5, 0.5, size=512, positive_share=0.25)
     proposals: int = 2000
     anchors_inside_only: bool = True
-    # Chooses and scores anchors by how well their boxes fit, against the hardest negatives. The few
-    # anchors that then score highly are the only ones that need a RoI.
-    by_fit: bool = False
+    task_aligned: bool = False  # the rules of `task_aligned.py`, in place of those above
     # Turns O-AwareConv's taps by the object's true angle, as HA-RDet's paper does. That shows the
     # network a label which inference lacks, so it is off until training shows that it helps.
     rotate_taps: bool = False

@@ -5,8 +5,11 @@ a small scene does, and because stored models must not depend on timm's version.
 """
 
 from collections import OrderedDict
+from typing import Self
 
 from torch import Tensor, nn
+
+from rsdet.models.ops.cpu_layers import DepthwiseConv
 
 WIDTHS = (32, 64, 96, 128)
 TIMM_NAME = "mobilenetv4_conv_small.e2400_r224_in1k"
@@ -17,10 +20,22 @@ _BOTTLENECKS = (
 )
 
 
-def _unit(
-    inputs: int, outputs: int, kernel: int, stride: int = 1, *, groups: int = 1, relu: bool = True, norm: str = "bn"
+def conv_unit(
+    inputs: int,
+    outputs: int,
+    kernel: int,
+    stride: int = 1,
+    *,
+    depthwise: bool = False,
+    relu: bool = True,
+    norm: str = "bn",
 ) -> nn.Sequential:
-    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
+    """Convolution, BatchNorm and ReLU."""
+    conv = (
+        DepthwiseConv(inputs, kernel, kernel, stride=stride, bias=False)
+        if depthwise
+        else nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    )
     activation = nn.ReLU(inplace=True) if relu else nn.Identity()
     return nn.Sequential(OrderedDict([("conv", conv), (norm, nn.BatchNorm2d(outputs)), ("act", activation)]))
 
@@ -33,11 +48,11 @@ class InvertedBottleneck(nn.Module):
         self.residual = inputs == outputs
         stride = 1 if self.residual else 2
         self.dw_start = (
-            _unit(inputs, inputs, start_kernel, groups=inputs, relu=False) if start_kernel else nn.Identity()
+            conv_unit(inputs, inputs, start_kernel, depthwise=True, relu=False) if start_kernel else nn.Identity()
         )
-        self.pw_exp = _unit(inputs, hidden, 1)
-        self.dw_mid = _unit(hidden, hidden, mid_kernel, stride, groups=hidden) if mid_kernel else nn.Identity()
-        self.pw_proj = _unit(hidden, outputs, 1, relu=False)
+        self.pw_exp = conv_unit(inputs, hidden, 1)
+        self.dw_mid = conv_unit(hidden, hidden, mid_kernel, stride, depthwise=True) if mid_kernel else nn.Identity()
+        self.pw_proj = conv_unit(hidden, outputs, 1, relu=False)
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.pw_proj(self.dw_mid(self.pw_exp(self.dw_start(x))))
@@ -48,9 +63,9 @@ class MobileNet(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         # Edge filters need no retraining, and their maps are the largest, so they stay as they start.
-        self.stem = nn.Sequential(*_unit(3, 32, 3, 2)).requires_grad_(False)
+        self.stem = nn.Sequential(*conv_unit(3, 32, 3, 2)).requires_grad_(False)
         self.stages = nn.ModuleList(
-            nn.Sequential(_unit(32, hidden, 3, 2, norm="bn1"), _unit(hidden, width, 1, norm="bn1"))
+            nn.Sequential(conv_unit(32, hidden, 3, 2, norm="bn1"), conv_unit(hidden, width, 1, norm="bn1"))
             for hidden, width in zip((32, 96), WIDTHS, strict=False)
         )
         for inputs, width, (first, *rest) in zip(WIDTHS[1:], WIDTHS[2:], _BOTTLENECKS, strict=False):
@@ -65,6 +80,12 @@ class MobileNet(nn.Module):
         names = ["conv_stem", "bn1", *(f"blocks.{index}" for index in range(len(WIDTHS)))]
         for ours, name in zip([self.stem[0], self.stem[1], *self.stages], names, strict=True):
             ours.load_state_dict(source.get_submodule(name).state_dict())
+
+    def train(self, mode: bool = True) -> Self:
+        """A frozen stem keeps its norm's statistics too."""
+        super().train(mode)
+        self.stem.train(mode and next(self.stem.parameters()).requires_grad)
+        return self
 
     def forward(self, images: Tensor) -> list[Tensor]:
         maps = [self.stem(images)]

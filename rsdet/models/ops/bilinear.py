@@ -42,6 +42,8 @@ def sample_sums(
     if is_exporting():  # it would become a loop over the outputs
         parts = zip(cells.chunk(4, 1), weights[:, None].chunk(4, 2), strict=True)  # in quarters, to bound memory
         sums = functools.reduce(torch.add, (shares @ F.embedding(taps, rows) for taps, shares in parts))
+    elif weights.requires_grad and weights.is_cuda:  # before PyTorch 2.13, CUDA has their gradient in fp32 only
+        sums = F.embedding_bag(cells, rows.float(), mode="sum", per_sample_weights=weights.float()).to(rows.dtype)
     else:
         sums = F.embedding_bag(cells, rows, mode="sum", per_sample_weights=weights)
     return sums.view(count, outputs, channels)

@@ -1,51 +1,63 @@
-"""Two layers whose stock CPU kernels would take a quarter of a StripNet's training step."""
+"""Two layers whose stock CPU kernels would take up to half of a training step."""
 
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.grad import conv2d_weight
+from torch.nn.grad import conv2d_input, conv2d_weight
 
 _FAST_KERNEL_COLUMNS = 3  # oneDNN has a fast depthwise weight gradient up to this width
 
 
 class DepthwiseConv(nn.Conv2d):
-    def __init__(self, channels: int, height: int, width: int) -> None:
-        super().__init__(channels, channels, (height, width), padding=(height // 2, width // 2), groups=channels)
+    def __init__(self, channels: int, height: int, width: int, *, stride: int = 1, bias: bool = True) -> None:
+        padding = (height // 2, width // 2)
+        super().__init__(channels, channels, (height, width), stride, padding, groups=channels, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        learning = x.requires_grad and x.is_cpu and not torch.is_autocast_enabled("cpu")
-        if learning and self.kernel_size[1] > _FAST_KERNEL_COLUMNS:
-            return _WideDepthwise.apply(x, self.weight, self.bias)
-        return super().forward(x)
+        is_slow = self.kernel_size[1] > _FAST_KERNEL_COLUMNS or self.stride[0] > 1
+        if not (is_slow and x.requires_grad and x.is_cpu):
+            return super().forward(x)
+        x = x.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else x
+        bias = None if self.bias is None else self.bias.to(x.dtype)
+        return _Depthwise.apply(x, self.weight.to(x.dtype), bias, self.stride[0])
 
 
-class _WideDepthwise(torch.autograd.Function):
+class _Depthwise(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
         context.save_for_backward(x, weight)
-        return F.conv2d(x, weight, bias, padding="same", groups=len(weight))
+        context.stride, context.padding = stride, (weight.shape[2] // 2, weight.shape[3] // 2)
+        return F.conv2d(x, weight, bias, stride, context.padding, groups=len(weight))
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        x, weight = context.saved_tensors
-        of_input = F.conv2d(gradient, weight.flip(2, 3), padding="same", groups=len(weight))
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor | None, None]:
+        (x, weight), stride = context.saved_tensors, context.stride
+        gradient = gradient.contiguous(memory_format=torch.channels_last)
+        if stride == 1:
+            of_input = F.conv2d(gradient, weight.flip(2, 3), padding=context.padding, groups=len(weight))
+        else:  # with a stride, only fp32 has a fast kernel
+            layout = (stride, context.padding, 1, len(weight))
+            wide = weight.float().to(memory_format=torch.channels_last)
+            of_input = conv2d_input(x.shape, wide, gradient.float(), *layout).to(x.dtype)
         if weight.shape[2] == 1:  # on its side, a strip is one column wide
-            of_weight = _weight_gradient(x.mT, gradient.mT, weight.shape[3], 1).mT
+            of_weight = _weight_gradient(x.mT, gradient.mT, weight.shape[3], 1, stride).mT
         else:
-            of_weight = _weight_gradient(x, gradient, *weight.shape[2:])
-        return of_input, of_weight, gradient.sum((0, 2, 3))
+            of_weight = _weight_gradient(x, gradient, weight.shape[2], weight.shape[3], stride)
+        return of_input, of_weight, gradient.sum((0, 2, 3)) if context.needs_input_grad[2] else None, None
 
 
-def _weight_gradient(x: Tensor, gradient: Tensor, height: int, width: int) -> Tensor:
+def _weight_gradient(x: Tensor, gradient: Tensor, height: int, width: int, stride: int) -> Tensor:
     """A few of the kernel's columns at a time."""
-    channels, columns, parts = x.shape[1], x.shape[3], []
-    x, gradient = F.pad(x, (width // 2,) * 2), gradient.contiguous(memory_format=torch.channels_last)
+    channels, parts = x.shape[1], []
+    x = F.pad(x, (width // 2, width // 2, height // 2, height // 2))
+    gradient = gradient.contiguous(memory_format=torch.channels_last)
+    rows, columns = ((side - 1) * stride for side in gradient.shape[2:])
     for first in range(0, width, _FAST_KERNEL_COLUMNS):
         shape = (channels, 1, height, min(_FAST_KERNEL_COLUMNS, width - first))
-        seen = x[..., first : first + columns + shape[3] - 1].contiguous(memory_format=torch.channels_last)
-        parts.append(conv2d_weight(seen, shape, gradient, padding=(height // 2, 0), groups=channels))
+        seen = x[..., : rows + height, first : first + columns + shape[3]].contiguous(memory_format=torch.channels_last)
+        parts.append(conv2d_weight(seen, shape, gradient, stride, groups=channels))
     return torch.cat(parts, 3)
 
 

@@ -16,7 +16,7 @@ _BAND_VALUES = 1 << 21  # of an MLP's hidden map, which then stays in a CPU's ca
 
 
 @torch.no_grad()
-def tune(detector: Network, device: torch.device, dtype: torch.dtype, int8: bool = False) -> Network:
+def optimize_for_inference(detector: Network, device: torch.device, dtype: torch.dtype, int8: bool = False) -> Network:
     """A copy with norms and layer scales folded away, channels-last, in `dtype`."""
     tuned = copy.deepcopy(detector).eval().requires_grad_(False)
     _fold(tuned)

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from rsdet.errors import SettingsError
+from rsdet.models.architectures import ARCHITECTURES
 from rsdet.support.files import PathLike
 from rsdet.support.text import read_text
 from rsdet.training.config.recipes import recipe_named, recipe_settings
@@ -16,8 +17,6 @@ from rsdet.training.config.settings import FIELDS, USER_NAMES, TrainingSettings,
 
 LENGTHS = ("epochs", "steps", "seconds")
 _LISTS = ("bands", "gsd_range_m", "scales", "rate_drops")
-# Under Muon, a ResNet's frozen norms do not absorb steps as large as the small model's.
-_PRETRAINED_RESNET_RATE = 3e-4
 
 
 def gather(file: PathLike | None, flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -33,11 +32,8 @@ def gather(file: PathLike | None, flags: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def resolve(asked: Mapping[str, Any], architecture: str) -> TrainingSettings:
-    base: dict[str, Any] = {}
-    if recipe := asked.get("recipe"):
-        base = recipe_settings(recipe, architecture)
-    elif architecture.startswith(("ha-rdet", "oriented-rcnn")):
-        base = {"learning_rate": _PRETRAINED_RESNET_RATE}
+    record, recipe = ARCHITECTURES[architecture], asked.get("recipe")
+    base = recipe_settings(recipe, record.recipe_family) if recipe else {"learning_rate": record.learning_rate}
     return _typed(_overlaid(base, asked) | {"architecture": architecture})
 
 

@@ -19,18 +19,24 @@ def recipe_named(name: str) -> str:
     return known[key]
 
 
-def recipe_settings(recipe: str, architecture: str) -> dict[str, Any]:
+def recipe_settings(recipe: str, family: str) -> dict[str, Any]:
     dataset = recipe.removesuffix(MULTI_SCALE)
     settings: dict[str, Any] = {"sampling": "tiles", "crop": 1024, "val": 0, "background_share": 0, "recolour": False}
-    settings |= {"gradient_limit": 35, "average_decay": 0, "epochs": 12, "rate_drops": (8 / 12, 11 / 12)}
+    settings |= {
+        "gradient_limit": 35,
+        "average_decay": 0,
+        "mining_rounds": 0,
+        "epochs": 12,
+        "rate_drops": (8 / 12, 11 / 12),
+    }
     if dataset in ("hrsc2016", "dior-r"):
         settings |= {"crop": 800, "fit": True}
     if recipe != dataset:
         settings |= {"scales": (0.5, 1, 1.5), "overlap": 500}
 
-    if architecture.startswith(("ha-rdet", "oriented-rcnn")):
+    if family != "strip-rcnn":
         settings |= {"optimiser": "sgd", "learning_rate": 5e-3, "weight_decay": 1e-4, "batch": 2, "turn_share": 0}
-        if architecture.startswith("ha-rdet") and dataset != "hrsc2016":
+        if family == "ha-rdet" and dataset != "hrsc2016":
             settings |= {"epochs": 24, "rate_drops": (8 / 24, 11 / 24)}
     else:
         settings |= {"optimiser": "adamw", "learning_rate": 1e-4, "batch": 8, "pass_size": 1, "turn_share": 0.5}

@@ -24,12 +24,14 @@ class TrainingSettings:
     val: float = 0.2
     bands: tuple[int, ...] | None = None
     gsd_range_m: tuple[float, float] | None = None
+    radar: bool = False
 
     sampling: Literal["objects", "tiles"] = "objects"
     crop: int = 256
     batch: int = 8
     pass_size: int | None = None
     background_share: float = 0.12
+    mining_rounds: int = 2
     turn_share: float = 0.6
     recolour: bool = True
     min_zoom: float = 0.55
@@ -60,6 +62,8 @@ class TrainingSettings:
             raise SettingsError(f"--crop is {self.crop}; give a multiple of 32 from 64 to 2048.")
         if not 0 <= self.seed < 1 << 32:
             raise SettingsError(f"--seed is {self.seed}; give 0 to {(1 << 32) - 1}.")
+        if not 0 <= self.mining_rounds <= 100:
+            raise SettingsError(f"mining_rounds is {self.mining_rounds}; give 0 to 100.")
         if not self.min_zoom <= self.max_zoom <= 8:
             raise SettingsError(f"max_zoom is {self.max_zoom}; give from min_zoom, {self.min_zoom}, to 8.")
         if not 0 <= self.weight_decay < math.inf or not all(0 < share < 1 for share in self.rate_drops):

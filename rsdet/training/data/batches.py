@@ -6,35 +6,19 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from rsdet.models.assignment.targets import Targets
-from rsdet.training.data.augment import ReadWindow, View, recolour
+from rsdet.training.data.augment import CropTransform, crop_targets
+from rsdet.training.data.photometric import imitate_sensor
+from rsdet.training.data.scene import TrainingScene
 
 _FILLS = (0, 116)  # nodata, and a batch's padding
 
 
-@dataclass(frozen=True)
-class TrainingScene:
-    name: str
-    source: str  # the dataset that it comes from
-    width: int
-    height: int
-    read: ReadWindow
-    targets: Targets
-    labelled_boxes: NDArray[np.float64]  # (N, 4) upright boxes that cover the labelled part
-    round_classes: Tensor
-    is_tile: bool = False  # already cut from a larger scene
-
-    @property
-    def areas(self) -> NDArray[np.float64]:
-        return np.asarray((self.labelled_boxes[:, 2:] - self.labelled_boxes[:, :2]).prod(1))
-
-
 class Crop(NamedTuple):
     scene: TrainingScene
-    view: View
+    transform: CropTransform
     colour_seed: int | None  # None keeps the colours
 
 
@@ -52,10 +36,24 @@ class Batch:
 
     @staticmethod
     def of(crops: Sequence[Crop]) -> "Batch":
-        pictures = []
-        for scene, view, seed in crops:
-            fill = 0 if seed is None else _FILLS[seed % len(_FILLS)]
-            pixels = view.render(scene.read, scene.width, scene.height, fill)
-            pictures.append(pixels if seed is None else recolour(pixels, np.random.default_rng(seed)))
-        targets = [view.targets(scene.targets, scene.round_classes) for scene, view, _ in crops]
+        pictures, targets = [], crop_targets([crop.scene for crop in crops], [crop.transform for crop in crops])
+        for (scene, transform, seed), target in zip(crops, targets, strict=True):
+            pixels = transform.render(scene, 0 if seed is None else _FILLS[seed % len(_FILLS)])
+            if seed is not None:
+                shortest_px = np.percentile(target.boxes[:, 2].numpy(), 20) if len(target.boxes) else np.inf
+                enlargement = transform.zoom * scene.enlargement
+                pixels = imitate_sensor(pixels, np.random.default_rng(seed), enlargement, float(shortest_px))
+            pictures.append(pixels)
         return Batch(torch.from_numpy(np.stack(pictures)), targets)
+
+    def to(self, device: torch.device) -> "Batch":
+        """In one transfer for each field, however many crops there are."""
+        fields = [
+            torch.cat(column).to(device, non_blocking=True).split([*map(len, column)])
+            for column in zip(*(vars(target).values() for target in self.targets), strict=True)
+        ]
+        return Batch(self.pixels.to(device, non_blocking=True), [Targets(*row) for row in zip(*fields, strict=True)])
+
+    def pin_memory(self) -> "Batch":
+        """`DataLoader` calls this."""
+        return Batch(self.pixels.pin_memory(), self.targets)

@@ -10,15 +10,17 @@ from numpy.typing import NDArray
 from rsdet.models.assignment.targets import Targets
 from rsdet.models.scale_ranges import REDUCTION, SHORTEST_REDUCED_SHARE
 from rsdet.training.config.settings import TrainingSettings
-from rsdet.training.data.augment import View
-from rsdet.training.data.batches import Crop, TrainingScene
+from rsdet.training.data.augment import CropTransform
+from rsdet.training.data.batches import Crop
+from rsdet.training.data.scene import TrainingScene
 
 _LARGE_CROP_EVERY, _LARGE_CROP_FACTOR = 4, 1.625
 _SHORTEST_OBJECT_PX = 14
 _LONGEST_OBJECT_SHARE = 0.95
 _REDUCED_BACKGROUND_SHARE = 0.2
-_LIFT, _CROWD_DISCOUNT = 0.25, 0.6
-_THINNEST, _THIN_LIFT = 8, 0.8
+_CLASS_LIFT, _SOURCE_LIFT, _CROWD_DISCOUNT = 0.55, 0.4, 0.6
+_NEGATIVE_SHARE, _SHARE_OF_ONE_NEGATIVE = 0.15, 0.02
+_THINNEST, _THIN_LIFT = 6, 0.5
 
 
 class ObjectSampler:
@@ -26,20 +28,26 @@ class ObjectSampler:
         self.scenes, self.settings = scenes, settings
         self.reduces = needs_reduction(scenes, settings)
         self.epoch_steps = sum(scene.areas.sum() for scene in scenes) / (settings.batch * settings.crop**2)
+        sources = np.unique([scene.source for scene in scenes], return_inverse=True)[1]
         # A scene that labels more of the classes teaches more about the background.
         coverage = np.array([float(scene.targets.labelled.float().mean()) for scene in scenes])
-        self.grounds = [(scene, box) for scene in scenes for box in scene.labelled_boxes]
-        ground_odds = [scene.areas * (share**4 + 1e-6) for scene, share in zip(scenes, coverage, strict=True)]
-        self.ground_odds = np.concatenate(ground_odds).cumsum()
+        self.grounds = [(number, box) for number, scene in enumerate(scenes) for box in scene.labelled_boxes]
+        owners = np.array([number for number, _ in self.grounds])
+        areas = np.concatenate([scene.areas for scene in scenes]) * (coverage[owners] + 1e-6)
+        self.ground_odds = _lifted(areas, sources[owners], _SOURCE_LIFT).cumsum()
 
-        self.objects = [(scene, row) for scene in scenes for row in range(len(scene.targets.labels))]
         owners = np.repeat(np.arange(len(scenes)), [len(scene.targets.labels) for scene in scenes])
+        self.objects = np.column_stack([owners, torch.cat([scene.targets.boxes[:, :3] for scene in scenes])])
         variety = np.concatenate([_variety(scene.targets, settings.crop) for scene in scenes])
-        sources = np.unique([scene.source for scene in scenes], return_inverse=True)[1]
         labels = torch.cat([scene.targets.labels for scene in scenes]).numpy()
-        kinds = sources[owners] * len(scenes[0].targets.labelled) + labels
-        # Rare classes and small datasets are lifted, but not so far that they take over.
-        self.object_odds = (variety * np.bincount(kinds, variety)[kinds] ** -_LIFT * (2 + coverage[owners])).cumsum()
+        # Small datasets, long objects and rare classes are lifted, but not so far that they take over.
+        is_long = self.objects[:, 3] > SHORTEST_REDUCED_SHARE * settings.crop
+        kinds = (sources[owners] * len(scenes[0].targets.labelled) + labels) * 2 + is_long
+        odds = _lifted(variety, kinds, _SOURCE_LIFT)
+        self.object_odds = _lifted(odds * (1 + coverage[owners]), labels, _CLASS_LIFT).cumsum()
+
+        rejected = [np.insert(scene.negatives, 0, number, axis=1) for number, scene in enumerate(scenes)]
+        self.rejected, self.mined = np.concatenate(rejected), np.zeros((0, 4))  # scene, x, y and length
 
     def plan(self, step: int) -> list[Crop]:
         rng = np.random.default_rng([self.settings.seed, step])
@@ -49,26 +57,37 @@ class ObjectSampler:
             size, count = 32 * round(size * _LARGE_CROP_FACTOR / 32), math.ceil(count / _LARGE_CROP_FACTOR**2 - 0.25)
         return [self._choose(rng, size) for _ in range(count)]
 
+    def anywhere(self, rng: np.random.Generator) -> tuple[int, NDArray[np.float64], float]:
+        """A scene's number, a random point of its labelled part, and a scale at which detection looks."""
+        number, box = self.grounds[_draw(self.ground_odds, rng)]
+        is_reduced = self.reduces and rng.random() < _REDUCED_BACKGROUND_SHARE
+        return number, rng.uniform(box[:2], box[2:]), 1 / REDUCTION if is_reduced else 1
+
     def _choose(self, rng: np.random.Generator, size: int) -> Crop:
         settings = self.settings
         zoom = math.exp(rng.uniform(math.log(settings.min_zoom), math.log(settings.max_zoom)))
+        # Boxes that a user rejected keep their own share, however many more are mined.
+        shares = [min(_NEGATIVE_SHARE, _SHARE_OF_ONE_NEGATIVE * len(places)) for places in (self.rejected, self.mined)]
         if rng.random() < settings.background_share:
-            scene, box = self.grounds[_draw(self.ground_odds, rng)]
-            centre = rng.uniform(box[:2], box[2:])
-            zoom /= REDUCTION if self.reduces and rng.random() < _REDUCED_BACKGROUND_SHARE else 1
+            number, centre, scale = self.anywhere(rng)
+            zoom *= scale
         else:
-            scene, row = self.objects[_draw(self.object_odds, rng)]
-            x, y, length = scene.targets.boxes[row, :3].tolist()
+            places = (self.rejected, self.mined, self.objects)[
+                np.searchsorted(np.cumsum(shares), rng.random(), "right")
+            ]
+            row = _draw(self.object_odds, rng) if places is self.objects else rng.integers(len(places))
+            number, x, y, length = places[row].tolist()
             zoom = self._zoom_for(length, zoom, size, rng)
             slack = max(abs(size - length * zoom), size / 4) * 0.4 / zoom
             centre = np.array([x, y]) + rng.uniform(-slack, slack, 2)
+        scene = self.scenes[int(number)]
         # Keep the crop on the scene where it fits: padding teaches nothing.
         extent = np.array([scene.width, scene.height])
         margin = np.minimum(size / zoom * 0.4, extent / 2)
         centre = centre.clip(margin, extent - margin)
         turn = rng.uniform(-math.pi, math.pi) if rng.random() < settings.turn_share else rng.integers(4) * math.pi / 2
-        view = View(centre, zoom, float(turn), bool(rng.integers(2)), size)
-        return Crop(scene, view, int(rng.integers(1 << 62)) if settings.recolour else None)
+        transform = CropTransform(centre, zoom, float(turn), bool(rng.integers(2)), size)
+        return Crop(scene, transform, int(rng.integers(1 << 62)) if settings.recolour else None)
 
     def _zoom_for(self, length_px: float, zoom: float, size: int, rng: np.random.Generator) -> float:
         """Shows an object as detection will see it: as it is or, if it is long, mostly reduced."""
@@ -83,6 +102,11 @@ def needs_reduction(scenes: Sequence[TrainingScene], settings: TrainingSettings)
     """Whether any object is too long for a crop to show it well."""
     too_long = any((scene.targets.boxes[:, 2] > 0.8 * settings.crop).any() for scene in scenes)
     return too_long and settings.reduce_long and settings.sampling == "objects"
+
+
+def _lifted(odds: NDArray[np.float64], groups: NDArray[np.intp], power: float) -> NDArray[np.float64]:
+    """A power of 0 changes nothing, and 1 gives every group the same total."""
+    return np.asarray(odds * np.bincount(groups, odds)[groups] ** -power)
 
 
 def _draw(cumulative_odds: NDArray[np.float64], rng: np.random.Generator) -> int:

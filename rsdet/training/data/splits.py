@@ -31,18 +31,18 @@ class TrainingData:
     ) -> Self:
         datasets = source.load(data, ("train", "trainval"))
         classes = _classes(datasets, wanted)
-        if source.labels and not source.aoi:
+        if source.labels is not None and source.aoi is None:
             log.info("Without --aoi, only the ground near the labels is used.")
-            datasets = [replace(own, scenes=[near_its_labels(scene) for scene in own.scenes]) for own in datasets]
+            datasets = [replace(dataset, scenes=[*map(near_its_labels, dataset.scenes)]) for dataset in datasets]
         training, validation = [], list[Dataset]()
         for path, dataset in zip(data, datasets, strict=False):
             # A test split is never used, nor a val split that is part of a benchmark's trainval.
-            has_own = not source.labels and dataset.split == "train" and "val" in splits_of(unwrapped(Path(path)))
-            own = source.load([path], ("val",))[0] if has_own else None
-            own = replace(own, scenes=own.with_images()) if own and own.has_labels else None
-            kept, held_out = hold_out(dataset, 0 if own else settings.val, settings.seed)
+            has_val = source.labels is None and dataset.split == "train" and "val" in splits_of(unwrapped(Path(path)))
+            stated = source.load([path], ("val",))[0] if has_val else None
+            stated = replace(stated, scenes=stated.with_images()) if stated and stated.has_labels else None
+            kept, held_out = hold_out(dataset, 0 if stated else settings.val, settings.seed)
             training.append(kept)
-            validation += filter(None, [own or held_out])
+            validation += filter(None, [stated or held_out])
         return cls(training, validation, classes)
 
     def unseen_by(self, records: Sequence[SceneRecord]) -> list[Dataset]:

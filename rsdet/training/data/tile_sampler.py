@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from rsdet.datasets.split.windows import Windowing
 from rsdet.imagery.tiles import Tile
 from rsdet.training.config.settings import TrainingSettings
-from rsdet.training.data.augment import View
-from rsdet.training.data.batches import Crop, TrainingScene
+from rsdet.training.data.augment import CropTransform
+from rsdet.training.data.batches import Crop
+from rsdet.training.data.scene import TrainingScene
 
 
 class _Window(NamedTuple):
@@ -46,8 +47,8 @@ class TileSampler:
             if rng.random() < settings.turn_share:
                 has_round = scene.round_classes[labels].any()
                 turn += rng.integers(1, 4) * math.pi / 2 if has_round else rng.uniform(-math.pi, math.pi)
-            view = View(centre, zoom, float(turn), bool(rng.integers(2)), settings.crop)
-            crops.append(Crop(scene, view, int(rng.integers(1 << 62)) if settings.recolour else None))
+            transform = CropTransform(centre, zoom, float(turn), bool(rng.integers(2)), settings.crop)
+            crops.append(Crop(scene, transform, int(rng.integers(1 << 62)) if settings.recolour else None))
         return crops
 
     def _shuffled(self, epoch: int) -> NDArray[np.int64]:
