@@ -1,0 +1,1 @@
+"""Oriented boxes from upright labels, learnt before the detector is trained."""
