@@ -33,9 +33,11 @@ FAIR1M_CLASSES = (
 
 
 def class_key(name: str) -> str:
-    """Equal for `storage tank`, `Storage-Tank` and `storagetank`."""
+    """Equal for `storage tank`, `Storage-Tank` and `storagetank`, but not for `1-11` and `11-1`."""
     folded = unicodedata.normalize("NFKC", name).casefold()
-    return "".join(re.split(r"[-_,;\s]", folded)) or folded
+    return (
+        re.sub(r"(?<=\d)([-_,;\s])+(?=\d)|^(-)(?=\d)|[-_,;\s]", lambda gap: "-" * bool(gap.lastindex), folded) or folded
+    )
 
 
 class ClassList:

@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -22,11 +21,12 @@ _ROWS = {
 
 def split(
     data: Annotated[list[str], typer.Argument(help="A dataset, a folder of images, or rasters.")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    out: Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder.")],
     dataset: options.Dataset = None,
     labels: options.Labels = None,
     class_field: options.ClassField = None,
     aoi: options.LabelledArea = None,
+    alias: Annotated[list[str] | None, typer.Option(metavar="OLD=NEW", help="Rename a class of the labels.")] = None,
     preset: Annotated[
         str, typer.Option(help="The papers' settings: single (1024, overlap 200) or multi (overlap 500, three scales).")
     ] = "single",
@@ -35,6 +35,9 @@ def split(
     scales: Annotated[str | None, typer.Option(metavar="0.5,1,1.5", help="Each divides the tile and overlap.")] = None,
     val: Annotated[float | None, typer.Option(metavar="0.2", help="Share to hold out for validation.")] = None,
     format: Annotated[str, typer.Option(help="png, tif, or auto: PNG where that loses nothing.")] = "auto",
+    preview: Annotated[
+        str | None, typer.Option(metavar="PICTURE", help="Also draw some labels on their images, to check them.")
+    ] = None,
     seed: Annotated[int, typer.Option(help="Chooses the validation scenes.")] = 0,
     workers: Annotated[int | None, typer.Option(help="[default: one for each core]")] = None,
 ) -> None:
@@ -51,12 +54,14 @@ def split(
         labels=labels,
         class_field=class_field,
         aoi=aoi,
+        aliases=alias,
         preset=preset,
         tile=tile,
         overlap=overlap,
         scales=options.listed(scales, float, "--scales"),
         val=val,
         format=format,
+        preview=preview,
         seed=seed,
         workers=workers,
         progress=True,

@@ -30,18 +30,21 @@ type _Parts = tuple[LabelledScene | None, LabelledScene | None]  # to train on, 
 def near_its_labels(scene: LabelledScene) -> LabelledScene:
     """People label part of a raster. Objects elsewhere in it must not be taught as background."""
     shapes = outlines(np.concatenate([scene.quads[scene.difficult != UNREVIEWED], scene.negatives]))
+    if not len(shapes):
+        return scene
     reach = max(_NEAR_PX, float(np.median(shapely.length(shapes))) / 4)
     # Whoever labelled on both sides of a short gap has looked at the gap too.
     around = shapely.buffer(shapely.envelope(shapes), _GAP_FACTOR * reach, join_style="mitre")
     closed = shapely.union_all(around).buffer((1 - _GAP_FACTOR) * reach, join_style="mitre")
     with Scene(str(scene.image)) as raster:
-        return replace(scene, area=closed & shapely.box(0, 0, raster.width, raster.height))
+        frame = shapely.box(0, 0, raster.width, raster.height)
+    return replace(scene, area=closed & (frame if scene.area is None else scene.area))
 
 
 def hold_out(dataset: Dataset, share: float, seed: int) -> tuple[Dataset, Dataset | None]:
     """What to train on, and what to validate on, if there are enough objects to tell anything."""
     scenes = dataset.with_images()
-    if share and sum(len(scene.quads) for scene in scenes) < _FEWEST_OBJECTS:
+    if share and sum((scene.difficult != UNREVIEWED).sum() for scene in scenes) < _FEWEST_OBJECTS:
         log.warning("%s has under %d objects, too few to hold any out.", dataset.path, _FEWEST_OBJECTS)
     elif share:
         training, validation = divide(scenes, share, seed, _MOST_SCENES)

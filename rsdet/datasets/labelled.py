@@ -1,24 +1,27 @@
 """The one form that every label format is read into."""
 
-import logging
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 import shapely
 from numpy.typing import NDArray
 
 from rsdet.errors import LabelError
+from rsdet.imagery.memory import source_name
+from rsdet.support.files import PathLike
+from rsdet.support.skipped import Skipped
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from geopandas import GeoDataFrame, GeoSeries
+
+type LayerLike = PathLike | GeoDataFrame | GeoSeries | shapely.Geometry
 
 MAX_COORDINATE = 1e9
 UNREVIEWED = 3  # the difficulty of a detection that nobody has judged: it is neither an object nor background
-_PLACES_SHOWN = 10
 _TILE_NAME = re.compile(r"(.+)__(\d*\.?\d+)__(\d+)___(\d+)")
 _LARGEST_RATE = 16
 
@@ -35,7 +38,7 @@ class LabelledScene:
     """Quadrilaterals in the raster's pixels, with (0, 0) at its top left corner."""
 
     name: str
-    image: Path | str | None  # text is a URL
+    image: Path | str | None  # text is a URL or a mosaic
     quads: NDArray[np.float64]  # (N, 4, 2)
     classes: NDArray[np.object_]
     difficult: NDArray[np.int64]
@@ -43,9 +46,12 @@ class LabelledScene:
     gsd_m: float | None = None
     area: shapely.Geometry | None = None  # where labelling is complete, if not everywhere
     negatives: NDArray[np.float64] = field(default_factory=lambda: np.empty((0, 4, 2)))  # rejected detections
+    sheets: Mapping[str, shapely.Geometry] = field(default_factory=dict)  # of a mosaic: file names and outlines
 
     @classmethod
-    def of(cls, name: str, image: Path | None, objects: Sequence[LabelledObject], gsd_m: float | None = None) -> Self:
+    def of(
+        cls, name: str, image: Path | str | None, objects: Sequence[LabelledObject], gsd_m: float | None = None
+    ) -> Self:
         corners, names, difficult, places = zip(*objects, strict=True) if objects else ((), (), (), ())
         quads = np.array(corners, float).reshape(-1, 4, 2)
         for index in np.flatnonzero(~(np.abs(quads) < MAX_COORDINATE).all((1, 2)))[:1]:
@@ -64,29 +70,6 @@ class LabelledScene:
         return replace(self, area=area, difficult=np.maximum(self.difficult, ~inside))
 
 
-class Skipped:
-    """Everything that was passed over, by reason."""
-
-    def __init__(self) -> None:
-        self._places: dict[str, dict[str, None]] = defaultdict(dict)  # in order, and each once
-
-    @property
-    def places(self) -> dict[str, list[str]]:
-        return {reason: list(places) for reason, places in self._places.items()}
-
-    def add(self, reason: str, *places: object) -> None:
-        if places:
-            self._places[reason] |= dict.fromkeys(map(str, places))
-
-    def report(self) -> None:
-        for reason, places in self.places.items():
-            more = f", and {len(places) - _PLACES_SHOWN:,} more" if len(places) > _PLACES_SHOWN else ""
-            log.warning("Skipped %s %s: %s%s.", f"{len(places):,}", reason, ", ".join(places[:_PLACES_SHOWN]), more)
-
-    def as_text(self) -> str:
-        return "".join(f"{place}: {reason}\n" for reason, places in self.places.items() for place in places)
-
-
 @dataclass(frozen=True)
 class Dataset:
     path: Path
@@ -97,6 +80,7 @@ class Dataset:
     has_labels: bool = True
     skipped: Skipped = field(default_factory=Skipped)
     upright: bool = False  # the labels enclose their objects, and say nothing of their angles
+    files: Sequence[PathLike] = ()  # all that it was read from
 
     def with_images(self) -> list[LabelledScene]:
         self.skipped.add("labelled scenes without an image", *(scene.name for scene in self.scenes if not scene.image))
@@ -161,8 +145,9 @@ def objects_on_image(scene: LabelledScene, width: int, height: int, skipped: Ski
     if outside.all() and len(outside) > 1:
         (left, top), (right, bottom) = scene.quads.min((0, 1)), scene.quads.max((0, 1))
         raise LabelError(
-            f"The labels of {scene.image} span x {left:.0f} to {right:.0f} and y {top:.0f} to {bottom:.0f}, but the "
-            f"image spans x 0 to {width} and y 0 to {height}; check that they are this image's, and in pixels."
+            f"The labels of {source_name(str(scene.image))} span x {left:.0f} to {right:.0f} and y {top:.0f} to "
+            f"{bottom:.0f}, but the image spans x 0 to {width} and y 0 to {height}; check that they are this image's, "
+            "and in pixels."
         )
     skipped.add("objects without area", *scene.places[flat])
     skipped.add("objects outside their image", *scene.places[outside])

@@ -4,8 +4,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from rsdet.datasets.labelled import Skipped
+import msgspec
+
 from rsdet.errors import LabelError
+from rsdet.support.redaction import cause_of
+from rsdet.support.skipped import Skipped
 
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*|,\d+)?|\.\d+)(e[-+]?\d+)?|nan|-?inf", re.IGNORECASE | re.ASCII)
 _NUMBERS_IN_A_RECORD = 4
@@ -30,6 +33,19 @@ def read_bytes(path: Path) -> bytes:
 
 def read_text(path: Path) -> str:
     return decode(read_bytes(path), path)
+
+
+def read_json[T](path: Path, schema: type[T], kind: str) -> T:
+    """Numbers may be written as text. `kind` names the format in a message."""
+    try:
+        return msgspec.json.decode(read_text(path), type=schema, strict=False)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise LabelError(f"{path} is not valid {kind} ({cause_of(error)}); correct it, or export it again.") from error
+
+
+def is_yes(value: object) -> bool:
+    """A flag, however a tool or a person wrote it."""
+    return str(value).strip().lower() in ("1", "1.0", "2", "true", "yes", "y")
 
 
 def is_number(field: str) -> bool:
@@ -61,10 +77,16 @@ def records(text: str, source: object, skipped: Skipped) -> Iterator[tuple[str, 
             skipped.add("lines that hold no object", f"{source}:{number}")
 
 
+def first_record(content: bytes) -> list[str]:
+    """The fields of the first line of numbers, by which a format is recognised."""
+    text = content[: 1 << 16].decode("utf-8-sig", "ignore")
+    return next((parts for _, parts in records(text, "", Skipped()) if len(parts) >= _NUMBERS_IN_A_RECORD), [])
+
+
 def read_names(path: Path) -> list[str]:
-    """Names, one to a line or separated by commas, semicolons or tabs."""
-    lines = [line for line in read_text(path).splitlines() if not line.lstrip().startswith("#")]
-    return _clean(re.split(r"[,;\t\n]", "\n".join(lines)))
+    """Names, one to a line, or all on one line between commas, semicolons or tabs. `# ` starts a comment."""
+    lines = _clean([line.strip(",; \t") for line in read_text(path).splitlines() if not re.match(r"\s*#+(\s|$)", line)])
+    return _clean(re.split(r"[,;\t]", lines[0])) if len(lines) == 1 else lines
 
 
 def _clean(parts: list[str]) -> list[str]:

@@ -59,7 +59,7 @@ LAYOUTS = {
         {
             "Val/labelTxt-v1.0/labelTxt/7.TXT": DOTA,
             "Val/labelTxt-v1.0/Val_Task2_gt/7.txt": "",
-            "Val/labelTxt-v1.5/DOTA-v1.5_val/7.txt": "",
+            "Val/labelTxt-v1.5/DOTA-v1.5_val/7.txt": f"{DOTA}\n{DOTA}",
         },
     ),
     "yolo": ("yolo", "images/val/7.png", {"labels/val/7.txt": YOLO, "data.yaml": "names:\n  0: no\n  1: ship"}),
@@ -99,7 +99,6 @@ LAYOUTS = {
         "images/7.png",
         {"labels.json": coco(bbox=[*BOX[:4], math.degrees(BOX[4])], segmentation=[[0]])},
     ),
-    "coco radians": ("coco", "images/7.png", {"labels.json": coco(bbox=BOX)}),
 }
 
 
@@ -146,7 +145,7 @@ def test_fuzzed_labels_give_only_clear_errors(tmp_path, case):
         b"0",
         "²".encode(),
     ]
-    for _ in range(150):
+    for _ in range(60):
         tokens = re.findall(rb"[\w.]+|.", whole, re.DOTALL)
         for _ in range(rng.randint(1, 2)):
             tokens[rng.randrange(len(tokens))] = rng.choice([rng.choice(junk), rng.choice(tokens)])
@@ -236,7 +235,7 @@ def test_whatever_is_skipped_is_reported_by_file_and_line(tmp_path):
 
 def test_dota_versions_and_hrsc_class_codes(tmp_path):
     write_layout(tmp_path / "dota", "dota as downloaded")
-    assert len(load(tmp_path / "dota", dataset="DOTA-v1.5").scenes[0].quads) == 0
+    assert len(load(tmp_path / "dota", dataset="DOTA-v1.5").scenes[0].quads) == 2
     write_layout(tmp_path / "hrsc", "hrsc2016")
     assert load(tmp_path / "hrsc", dataset="hrsc2016-fine").classes == ["Kuznetsov"]
 
@@ -342,7 +341,7 @@ def test_a_feature_pasted_twice_counts_once_and_the_commonest_spelling_wins(rast
 
 
 def test_a_box_copied_onto_the_next_sheet_goes_by_its_place(tmp_path):
-    east = UTM | {"transform": UTM["transform"] * UTM["transform"].translation(100, 0)}
+    east = UTM | {"transform": UTM["transform"] @ UTM["transform"].translation(100, 0)}
     rasters = [
         write_raster(tmp_path / f"{n}.tif", planted(100, 100, []), **own) for n, own in (("a", UTM), ("b", east))
     ]

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import cv2
 import geopandas
@@ -11,6 +13,7 @@ from helpers import EXAMPLES, UTM, assert_one_sentence, planted, write_dota, wri
 from rasterio.control import GroundControlPoint
 
 import rsdet
+from rsdet.datasets.holdout import hold_out
 from rsdet.datasets.labelled import tile_place
 from rsdet.datasets.loading import LabelSource
 from rsdet.datasets.split.run import PRESETS
@@ -97,7 +100,7 @@ def test_train_and_eval_accept_the_tiles(tmp_path):
 def test_geotiff_tiles_keep_values_bands_and_place(tmp_path, dtype, bands, nodata, placed_by):
     values = (np.random.default_rng(0).random((bands, 200, 500)) * 250 + 1).astype(dtype)
     values[:, :, 350:] = nodata or 0
-    gcps = [GroundControlPoint(y, x, *UTM["transform"] * (x, y)) for x in (0, 500) for y in (0, 200)]
+    gcps = [GroundControlPoint(y, x, *UTM["transform"] @ (x, y)) for x in (0, 500) for y in (0, 200)]
     placing = UTM if placed_by == "transform" else {"gcps": gcps, "crs": UTM["crs"]}
     source = write_raster(tmp_path / "a.tif", values, nodata=nodata, photometric="MINISBLACK", **placing)
     counts = rsdet.split(source, tmp_path / "tiles", tile=128, overlap=0)
@@ -107,7 +110,7 @@ def test_geotiff_tiles_keep_values_bands_and_place(tmp_path, dtype, bands, nodat
         with rasterio.open(path) as tile, rasterio.open(source) as scene:
             np.testing.assert_array_equal(tile.read(), values[:, y : y + 128, x : x + 128], strict=True)
             transform = tile.transform if placed_by == "transform" else rasterio.transform.from_gcps(tile.gcps[0])
-            assert transform * (0, 0) == pytest.approx(UTM["transform"] * (x, y), abs=1e-6)
+            assert transform @ (0, 0) == pytest.approx(UTM["transform"] @ (x, y), abs=1e-6)
             assert (tile.crs or tile.gcps[1]) == UTM["crs"] and tile.colorinterp == scene.colorinterp
 
 
@@ -140,12 +143,12 @@ def test_train_and_val_share_no_ground(tmp_path, rasters):
     """The rasters overlap in pairs, though never on an object."""
     paths, shapes = [], []
     for index in range(rasters):
-        transform = UTM["transform"] * rasterio.Affine.translation(index // 2 * 2000 + index % 2 * 300, 0)
+        transform = UTM["transform"] @ rasterio.Affine.translation(index // 2 * 2000 + index % 2 * 300, 0)
         paths.append(
             write_raster(tmp_path / f"{index}.tif", planted(400, 400, []), crs=UTM["crs"], transform=transform)
         )
         shapes += [
-            shapely.box(*transform * (150, y), *transform * (180, y + 10)) for y in range(20, 380, 40 + 9 * index)
+            shapely.box(*transform @ (150, y), *transform @ (180, y + 10)) for y in range(20, 380, 40 + 9 * index)
         ]
     geopandas.GeoSeries(shapes, crs=UTM["crs"]).to_file(tmp_path / "boats.gpkg")
     rsdet.split(paths, tmp_path / "tiles", labels=tmp_path / "boats.gpkg", tile=128, overlap=60, val=0.25)
@@ -181,3 +184,31 @@ def test_rasters_that_share_a_stem_keep_their_own_tiles(tmp_path):
         [tmp_path / "s.tif", tmp_path / "s.tiff"], tmp_path / "tiles", labels=EXAMPLES / "harbour.geojson"
     )
     assert counts["tiles"] == len(list((tmp_path / "tiles/images").iterdir())) == 2
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r"])
+def test_tiles_keep_their_scenes_gsd_where_mmrotate_does_not_look(tmp_path, newline):
+    data = write_dota(tmp_path / "data", {"a": [((50, 50, 30, 10, 0.2), "ship")]}, (100, 300))
+    labels = data / "labelTxt/a.txt"
+    labels.write_text(f"imagesource:GoogleEarth\ngsd:0.146\n{labels.read_text()}", newline=newline)
+    rsdet.split(data, tmp_path / "tiles", tile=100, scales=(1, 2))
+    assert {scene.gsd_m for scene in load(tmp_path / "tiles").scenes} == {0.146}
+    assert not any("gsd" in path.read_text() for path in (tmp_path / "tiles/annfiles").iterdir())
+
+
+def test_a_split_that_was_killed_can_be_run_again(tmp_path):
+    data = write_dota(tmp_path / "data", {"a": [((50, 50, 30, 10, 0.2), "ship")]}, (100, 100))
+    dying = "import os, sys, rsdet.datasets.split.run as run\n"
+    dying += "run.write_png = lambda *_: os._exit(9); run.split(*sys.argv[1:])"
+    assert subprocess.run([sys.executable, "-c", dying, data, tmp_path / "tiles"]).returncode == 9
+    assert any((tmp_path / "tiles").iterdir()) and rsdet.split(data, tmp_path / "tiles")["tiles"] == 1
+    assert {path.name for path in (tmp_path / "tiles").iterdir()} == {"images", "annfiles", "classes.txt"}
+
+
+def test_split_and_train_hold_out_the_same_ground(tmp_path):
+    objects = [((x, y, 30, 10, 0.2), "ship") for x in range(40, 400, 80) for y in (50, 150, 250)]
+    data = write_dota(tmp_path / "data", {"a": objects})
+    rsdet.split(data, tmp_path / "tiles", val=0.2)
+    (tile,) = LabelSource().load([tmp_path / "tiles"], ["val"])[0].scenes
+    (held_out,) = hold_out(load(data), 0.2, 0)[1].scenes
+    assert tile.quads + tile_place(tile.name).origin == pytest.approx(held_out.quads[held_out.difficult == 0])

@@ -1,156 +1,178 @@
 """A GIS layer of polygons, drawn over rasters."""
 
-import logging
-from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import geopandas
 import numpy as np
 import pandas as pd
 import shapely
-from pyproj import CRS
 
-from rsdet.datasets.labelled import LabelledScene, Skipped, minimum_rectangles
-from rsdet.datasets.layers import Area, column, missed_raster, read_layer, to_raster_pixels
+from rsdet.datasets.formats.layer_fields import class_names, review_states
+from rsdet.datasets.labelled import UNREVIEWED, Dataset, LabelledScene, LayerLike, minimum_rectangles
+from rsdet.datasets.layers import (
+    Area,
+    as_text,
+    column,
+    layer_file,
+    layer_title,
+    missed_raster,
+    neighbourhood,
+    read_layer,
+    to_raster_pixels,
+)
+from rsdet.datasets.rasters import raster_files_of, unlabelled_scenes
 from rsdet.errors import LabelError
 from rsdet.imagery.ground import Georeference
 from rsdet.imagery.scene import Scene
-from rsdet.imagery.sources import is_remote, scene_stem
-from rsdet.support.files import LAYER_MARK, PathLike
+from rsdet.imagery.sources import scene_stem
+from rsdet.support.skipped import Skipped
 
-log = logging.getLogger(__name__)
-
-_CLASS_FIELDS = ("class", "class_name", "classname", "label", "category", "type", "class_id", "category_id", "name")
-_ONE_CLASS = "none"
+_BY_PLACE, _ELSEWHERE = -1, -2  # for a feature that names no raster, and one that names a raster which was not given
 
 
-def read(
-    rasters: dict[str, str], labels: PathLike, class_field: str | None, aoi: PathLike | None, skipped: Skipped
-) -> list[LabelledScene]:
-    layer = read_layer(labels)
-    area = Area(aoi) if aoi else None
-    places = np.array([f"{labels} feature {number}" for number in range(1, len(layer) + 1)], object)
-    names = _class_names(layer, class_field, labels)
-    flags = column(layer, "difficult")
-    difficult = (
-        np.zeros(len(layer), int)
-        if flags is None
-        else _text(flags).str.lower().isin(["1", "2", "true", "yes", "y"]).to_numpy(int)
-    )
+def read(rasters: dict[str, str], labels: LayerLike, class_field: str | None, aoi: LayerLike | None) -> Dataset:
+    layer, title, skipped = read_layer(labels), layer_title(labels), Skipped()
+    area = None if aoi is None else Area(aoi)
+    places = np.array([f"{title} feature {number}" for number in range(1, len(layer) + 1)], object)
+    names, shapes = class_names(layer, class_field, labels), shapely.force_2d(layer.geometry.to_numpy())
+    difficult, rejected = review_states(layer, title)
+    field, stated = _stated_rasters(layer, rasters)
 
-    shapes = layer.geometry.to_numpy()
     polygonal = shapely.area(shapely.convex_hull(shapes)) * (shapely.get_dimensions(shapes) == 2) > 0
+    named = polygonal & ((names != "") | rejected)
+    identity = {"shape": shapely.to_wkb(shapes), "class": names, "scene": stated, "rejected": rejected}
+    usable = (
+        named & ~pd.DataFrame(identity).iloc[np.argsort(difficult, kind="stable")].duplicated().sort_index().to_numpy()
+    )
     skipped.add("features that are not polygons", *places[~polygonal])
-    skipped.add("features without a class", *places[polygonal & (names == "")])
-    owners = _owners(layer, rasters)
-    repeated = pd.DataFrame({"shape": shapely.to_wkb(shapes), "class": names, "scene": owners}).duplicated().to_numpy()
-    skipped.add("exact copies of other features", *places[polygonal & (names != "") & repeated])
-    usable = np.flatnonzero(polygonal & (names != "") & ~repeated)
-    if not len(usable):
-        raise LabelError(f"{labels} has no polygon with a class; draw the objects as polygons, or set --class-field.")
+    skipped.add("features without a class", *places[polygonal & ~named])
+    skipped.add("exact copies of other features", *places[named & ~usable])
+    if not (usable & ~rejected).any():
+        advice = "accept or draw some objects too" if rejected.any() else "draw them as polygons, or set --class-field"
+        raise LabelError(f"{title} has no objects with a class; {advice}.")
 
-    scenes, (under_a_raster, on_a_raster, in_the_area) = [], np.zeros((3, len(layer)), bool)
-    stems = Counter(name.rpartition(".")[0] for name in rasters)
-    for name, source in rasters.items():
-        stem = name.rpartition(".")[0]
-        with Scene(source) as scene:
-            pixels, here = _over(scene, shapes[usable], layer.crs)
-            under_a_raster[usable[here]] = True
-            here &= (owners[usable] == "") | (owners[usable] == scene_stem(name).casefold())
-            if scene.ground.method == "pixels" and len(rasters) > 1 and (owners[usable] == "").any():
-                raise LabelError(
-                    f"{name} is not on the map, so nothing says which of {labels}'s features are its own; add a "
-                    "`scene` field that holds each feature's file name."
-                )
-            # Parts that lie apart are objects of their own, as in a dissolved layer.
-            parts, owner = shapely.get_parts(_join_touching(pixels[here]), return_index=True)
-            chosen = usable[here][owner]
-            on_a_raster[chosen] = True
-            quads = _ground_rectangles(parts, scene.ground)
-            labelled = LabelledScene(
-                stem if stems[stem] == 1 else name,
-                source if is_remote(source) else Path(source),
-                quads,
-                names[chosen],
-                difficult[chosen],
-                places[chosen],
+    # xView labels each image on its own, even where two overlap.
+    blank_scenes = unlabelled_scenes(rasters, join=field != "image_id")
+    numbers = {
+        _key(sheet): number for number, scene in enumerate(blank_scenes) for sheet in scene.sheets or [scene.name]
+    }
+    owners = np.array(
+        [numbers.get(key, numbers.get(key.rpartition("/")[2], _ELSEWHERE)) if key else _BY_PLACE for key in stated]
+    )
+    opened = [_described(scene) for scene in blank_scenes]
+    placer = _Placer(shapes, layer, np.where(usable, owners, _ELSEWHERE), opened)
+
+    scenes, (on_a_raster, in_the_area) = [], np.zeros((2, len(layer)), bool)
+    for number, (blank, raster) in enumerate(zip(blank_scenes, opened, strict=True)):
+        if raster.ground.method == "pixels" and len(opened) > 1 and placer.has_unowned:
+            raise LabelError(
+                f"{raster.name} is not on the map, so nothing says which of {title}'s features are its own; add a "
+                "`scene` field that holds each feature's file name."
             )
-            if area:
-                labelled = labelled.within(area.on(scene))
-                in_the_area[chosen[shapely.intersects_xy(labelled.area, *quads.mean(1).T)]] = True
-            if labelled.area.is_empty if labelled.area is not None else not len(chosen):
-                skipped.add("rasters outside the labelled area", source)
-            else:
-                scenes.append(labelled)
+        features, pixels = placer.over(number)
+        # Parts that lie apart are objects of their own, as in a dissolved layer.
+        parts, part_of = shapely.get_parts(_join_touching(pixels), return_index=True)
+        quads, features = _ground_rectangles(parts, raster.ground), features[part_of]
+        on_a_raster[features] = True
+        scene = replace(
+            blank,
+            quads=quads,
+            classes=names[features],
+            difficult=difficult[features],
+            places=places[features],
+            negatives=quads[rejected[features]],
+        ).keep(~rejected[features])
+        if area:
+            scene = scene.within(area.on(raster))
+            in_the_area[features[shapely.intersects_xy(scene.area, *quads.mean(1).T)]] = True
+        if scene.area.is_empty if scene.area is not None else (difficult[features] == UNREVIEWED).all():
+            skipped.add("rasters outside the labelled area", *scene.sheets or [raster.name])
+        else:
+            scenes.append(scene if area else _without_unlabelled_sheets(scene, parts, skipped))
+    if not scenes:
+        raise missed_raster(*(area.source, area.layer) if area and on_a_raster.any() else (labels, layer), opened[-1])
     if not on_a_raster.any():
-        raise missed_raster(labels, layer, scene)
-    if area and not scenes:
-        raise missed_raster(area.source, area.layer, scene)
-    skipped.add("features outside the rasters", *places[usable[~under_a_raster[usable]]])
-    skipped.add("features whose `scene` field names another raster", *places[under_a_raster & ~on_a_raster])
+        raise missed_raster(labels, layer, opened[-1])
+    skipped.add("features outside the rasters", *places[usable & ~on_a_raster & (owners != _ELSEWHERE)])
+    skipped.add(f"features whose `{field}` field names another raster", *places[usable & (owners == _ELSEWHERE)])
     if area:
         skipped.add("features outside --aoi", *places[on_a_raster & ~in_the_area])
-    return scenes
-
-
-def _over(scene: Scene, shapes: np.ndarray, crs: CRS | None) -> tuple[np.ndarray, np.ndarray]:
-    """The shapes in a scene's pixels, and which of them touch it."""
-    pixels = to_raster_pixels(shapes, crs, scene.ground)
-    return pixels, shapely.intersects(shapely.box(0, 0, scene.width, scene.height), shapely.convex_hull(pixels))
-
-
-def _owners(layer: geopandas.GeoDataFrame, rasters: dict[str, str]) -> np.ndarray:
-    """The raster that each feature's `scene` names, or "" where its place decides."""
-    stated = column(layer, "scene")
-    owners = np.array(
-        [""] * len(layer) if stated is None else [scene_stem(text).casefold() for text in _text(stated)], object
+    return Dataset(
+        Path(title),
+        "layer",
+        None,
+        scenes,
+        # A class whose every box was rejected is labelled too: it is known to be absent.
+        sorted(set(names[on_a_raster]) - {""}, key=str.casefold) if rejected.any() else [],
+        skipped=skipped,
+        # Boxes along the layer's own axes are upright, though a reprojection turns them a little.
+        upright=bool((shapely.area(shapes[usable]) > 0.995 * shapely.area(shapely.envelope(shapes[usable]))).all()),
+        files=[*filter(None, map(layer_file, (labels, aoi))), *raster_files_of(rasters)],
     )
-    named = {key: source for name, source in rasters.items() if (key := scene_stem(name).casefold()) in owners}
-    if not named:  # the field is about something else
-        owners[:] = ""
-    for key, source in named.items():
-        with Scene(source) as scene:
-            own = np.flatnonzero(owners == key)
-            if scene.ground.method != "pixels":  # a box that is copied onto the next sheet keeps its fields
-                owners[own[~_over(scene, layer.geometry.to_numpy()[own], layer.crs)[1]]] = ""
-    return owners
 
 
-def _text(values: pd.Series) -> pd.Series:
-    """Whole numbers come back from a field with gaps as floats, and must not end in .0."""
-    return values.convert_dtypes().astype("string").fillna("").str.strip()
+class _Placer:
+    """Finds each raster's features, in time that follows their number and not that of all features."""
 
+    def __init__(
+        self, shapes: np.ndarray, layer: geopandas.GeoDataFrame, owners: np.ndarray, rasters: list[Scene]
+    ) -> None:
+        self._shapes, self._crs, self._rasters = shapes, layer.crs, rasters
+        self._owned, by_place = {}, owners == _BY_PLACE
+        for number, features in pd.Series(owners).groupby(owners).indices.items():
+            if number >= 0:
+                self._owned[number] = self._touching(features, rasters[number])
+                if rasters[number].ground.method != "pixels":  # a box that is copied to another place keeps its fields
+                    by_place[np.setdiff1d(features, self._owned[number][0])] = True
+        self._unowned = np.flatnonzero(by_place)
+        self._tree = shapely.STRtree(shapes[self._unowned])
+        self.has_unowned = bool(by_place.any())
 
-def _class_names(layer: geopandas.GeoDataFrame, class_field: str | None, source: PathLike) -> np.ndarray:
-    filled = {
-        str(name).strip().lower(): name
-        for name in layer.columns
-        if name != layer.geometry.name and (_text(layer[name]) != "").any()
-    }
-    chosen = next(
-        (filled[name] for name in ([class_field.lower()] if class_field else _CLASS_FIELDS) if name in filled), None
-    )
-    doubtful = any(_may_hold_classes(layer[filled[key]]) for key in filled.keys() - {"id", "difficult"})
-    if chosen is None and (class_field.lower() == _ONE_CLASS if class_field else not doubtful):
-        name = Path(str(source).rpartition(LAYER_MARK)[2]).stem
-        log.info("%s: all features are of one class, %r.", source, name)
-        return np.full(len(layer), name, object)
-    # A field that differs for nearly every feature names the objects, not their kinds.
-    if chosen is None or (not class_field and layer[chosen].nunique() > max(10, 0.8 * len(layer))):
-        fields = ", ".join(map(str, filled.values())) or "no field"
-        raise LabelError(
-            f"{source} has values in {fields}; name the field that holds the class with --class-field, or give "
-            f"--class-field {_ONE_CLASS} if all are of one class."
+    def over(self, number: int) -> tuple[np.ndarray, np.ndarray]:
+        """The features that touch a raster, in order, and their shapes in its pixels."""
+        near = neighbourhood(self._rasters[number], self._crs)
+        unowned = self._touching(
+            self._unowned[self._tree.query(near)] if near else self._unowned, self._rasters[number]
         )
-    log.info("%s: classes are from the field %r.", source, chosen)
-    return np.asarray(_text(layer[chosen]).to_numpy(object))
+        features, pixels = map(np.concatenate, zip(unowned, *filter(None, [self._owned.get(number)]), strict=True))
+        order = np.argsort(features)
+        return features[order], pixels[order]
+
+    def _touching(self, features: np.ndarray, raster: Scene) -> tuple[np.ndarray, np.ndarray]:
+        pixels = to_raster_pixels(self._shapes[features], self._crs, raster.ground)
+        touches = shapely.intersects(shapely.box(0, 0, raster.width, raster.height), shapely.convex_hull(pixels))
+        return features[touches], pixels[touches]
 
 
-def _may_hold_classes(values: pd.Series) -> bool:
-    """Text, or a few whole numbers that repeat."""
-    values = values.dropna()
-    codes = pd.api.types.is_integer_dtype(values.convert_dtypes()) and 1 < values.nunique() <= len(values) / 3
-    return bool(codes or pd.api.types.is_string_dtype(values))
+def _described(scene: LabelledScene) -> Scene:
+    """Closed again, but it keeps its size and its place."""
+    with Scene(str(scene.image)) as raster:
+        return raster
+
+
+def _key(name: str) -> str:
+    return scene_stem(name.replace("\\", "/")).casefold()
+
+
+def _stated_rasters(layer: geopandas.GeoDataFrame, rasters: dict[str, str]) -> tuple[str, np.ndarray]:
+    """The field that names the rasters, and its value for each feature, which is empty where its place decides."""
+    known = set(map(_key, rasters))
+    for field in ("scene", "image_id"):
+        if (values := column(layer, field)) is not None:
+            codes, distinct = pd.factorize(as_text(values))
+            keys = np.array([_key(name) for name in distinct], object)
+            if any(key in known or key.rpartition("/")[2] in known for key in keys):  # or it is about something else
+                return field, keys[codes]
+    return "scene", np.full(len(layer), "", object)
+
+
+def _without_unlabelled_sheets(scene: LabelledScene, shapes: np.ndarray, skipped: Skipped) -> LabelledScene:
+    """A sheet without a label has not been looked at, whether or not it adjoins one that has."""
+    names, frames = np.array(list(scene.sheets), object), np.array(list(scene.sheets.values()), object)
+    labelled = np.isin(np.arange(len(names)), shapely.STRtree(frames).query(shapes)[1])
+    skipped.add("rasters outside the labelled area", *names[~labelled])
+    return scene if labelled.all() else replace(scene, area=shapely.union_all(frames[labelled]))
 
 
 def _join_touching(pixels: np.ndarray) -> np.ndarray:

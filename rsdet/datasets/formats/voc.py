@@ -1,15 +1,24 @@
-"""The layouts with one XML file for each image: HRSC2016, FAIR1M, DIOR-R and roLabelImg."""
+"""One XML file for each image: Pascal VOC, and its oriented dialects, such as roLabelImg, HRSC2016 and FAIR1M.
 
+Each dialect has tags of its own. They are told by their form: two tags that differ only in x and y are a point.
+"""
+
+import functools
+import logging
 import math
 import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from xml.etree import ElementTree
+from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
-from rsdet.datasets.formats.folders import files, images_by_name, read_pairs, split_name, subfolders
-from rsdet.datasets.labelled import LabelledObject, LabelledScene, Skipped
+from rsdet.datasets.formats.reading import LabelFormat, Reading, ReadScene, class_name, parsing, read_xml
+from rsdet.datasets.formats.shapes import box_corners, edge_corners, outline_corners
+from rsdet.datasets.labelled import LabelledObject
 from rsdet.errors import LabelError
-from rsdet.support.text import read_bytes, read_names
+from rsdet.support.text import is_yes
+
+log = logging.getLogger(__name__)
 
 # By the last two digits of Class_ID.
 _HRSC_CLASSES = {
@@ -20,102 +29,174 @@ _HRSC_CLASSES = {
     27: "submarine", 28: "lute", 29: "Medical", 30: "Car carrier(======|", 31: "Ford-class", 32: "Midway-class",
     33: "Invincible-class",
 }  # fmt: skip
-_DIOR_CORNERS = [
-    f"{axis}_{corner}" for corner in ("left_top", "right_top", "right_bottom", "left_bottom") for axis in "xy"
-]
-_MARKS = {b"hrsc_image": "hrsc2016", b"possibleresult": "fair1m", b"x_left_top": "dior-r", b"<cx>": "rolabelimg"}
+_MARKS = {
+    b"hrsc_image": "hrsc2016", b"possibleresult": "fair1m", b"x_left_top": "dior-r", b"<robndbox": "rolabelimg",
+    b"<annotation": "voc",
+}  # fmt: skip
+_MEANINGS = {
+    "min": r"(.*_)?(x_?min|min_?x)",
+    "max": r"(.*_)?(x_?max|max_?x)",
+    "centre": r"(.*_)?(x_?(c|ctr|cent(er|re)|mid)|(c|ctr|cent(er|re)|mid)_?x)",
+    "head": r".*head.*",
+    "width": r"(.*_)?(w|width)",
+    "height": r"(.*_)?(h|height)",
+    "angle": r"(.*_)?(a|r|ang|angle|rot|rotate|rotation|theta|degrees?|radians?)(_deg.*|_rad.*)?",
+    "points": r"points?|pts?|p(oint|t)?_?\d+|poly(gon)?|segm(entation)?|corners?|vert(ex|ices)|quad|obb",
+}
+_IN_RADIANS = ("robndbox/angle", "hrsc_object/mbox_ang", "rotated_box/rot")
+_FULL_TURN = 2 * math.pi + 0.01
 
 
-def label_files(folder: Path) -> list[Path]:
-    """XML files in or near a folder, but not DIOR's upright boxes or GDAL's sidecars."""
-    parents = [folder, *subfolders(folder, r"fulldataset|part\d+")]
-    inner = [path for parent in parents for path in subfolders(parent, "annotations?|labelxml|labels|xmls?")]
-    found = [path for parent in inner for path in files(parent, ".xml", deep=True)] or files(folder, ".xml")
-    return [path for path in found if "horizontal" not in path.parent.name.lower() and not path.stem.endswith(".aux")]
+class _Turned(NamedTuple):
+    """A box whose angle's unit may depend on the other boxes."""
+
+    box: tuple[float, float, float, float]  # x, y, width and height
+    angle: float
+    tag: str  # with its parent's
+    is_centred: bool  # as far as its tags say
 
 
-def recognise(folder: Path) -> str | None:
-    upright = False
-    for path in label_files(folder):
-        content = read_bytes(path).lower().replace(b"\0", b"")
-        for mark, layout in _MARKS.items():
-            if mark in content:
-                return layout
-        upright |= b"<annotation" in content
-    return "rolabelimg" if upright else None
+class _Object(NamedTuple):
+    shape: list[float] | _Turned
+    name: str
+    difficult: int
+    place: str
 
 
-def splits(folder: Path) -> dict[str, Path]:
-    """The lists in ImageSets."""
-    lists = [path for sets in subfolders(folder, "imagesets") for path in files(sets, ".txt", deep=True)]
-    return {split_name(path.stem): path for path in lists}
+def recognise(content: bytes) -> str | None:
+    content = content.lower()
+    return next((layout for mark, layout in _MARKS.items() if mark in content), None)
 
 
-def read(folder: Path, layout: str, split: str | None, skipped: Skipped) -> tuple[list[LabelledScene], list[str]]:
-    def read_scene(path: Path, image: Path | None) -> LabelledScene:
-        root = _parse_file(path)
-        objects = []
-        for number, element in enumerate([*root.iter("object"), *root.iter("hrsc_object")], 1):
-            place = f"{path} object {number}"
-            try:
-                objects.append(_parse_object(element, place, fine_ships=layout == "hrsc2016-fine"))
-            except (ValueError, KeyError, OverflowError) as error:
-                raise LabelError(f"{place} has a missing or wrong value ({error}); correct or delete it.") from error
-        return LabelledScene.of((image or path).stem, image, objects)
+def read(paths: Sequence[Path], reading: Reading) -> Iterator[ReadScene]:
+    oriented = [path for path in paths if "horizontal" not in path.parent.name.lower()]  # DIOR has both
+    parsed = [(path, *_parse_file(path, reading)) for path in oriented or paths]
+    turned = [item for _, objects, _, _ in parsed for item in objects if isinstance(item.shape, _Turned)]
+    units = {tag: _unit(tag, turned, reading) for tag in {item.shape.tag for item in turned}}  # type: ignore[union-attr]
 
-    labels = label_files(folder)
-    parents = [folder, *subfolders(folder, r"fulldataset|part\d+")]
-    inner = [path for parent in parents for path in subfolders(parent, r"(all|jpeg)?images?(-.*)?|imgs?")]
-    images = images_by_name(inner or [folder], deep=bool(inner))
-    # One copy of FAIR1M calls the image of 7.xml t_7 or v_7.
-    images = {re.sub("^[tv]_", "", key) if layout == "fair1m" else key: image for key, image in images.items()}
-    if listing := splits(folder).get(split or ""):
-        wanted = {name.casefold() for name in read_names(listing)}
-        labels = [path for path in labels if path.stem.casefold() in wanted]
-        images = {key: image for key, image in images.items() if key in wanted}
-        absent = wanted - images.keys() - {path.stem.casefold() for path in labels}
-        skipped.add(f"names in {listing} without files", *sorted(absent))
-    return read_pairs(labels, images, read_scene, skipped), []
+    def corners(shape: list[float] | _Turned) -> list[float]:
+        if not isinstance(shape, _Turned):
+            return shape
+        x, y, width, height = shape.box
+        shift = 0.5 if "corner" in reading.conventions and not shape.is_centred else 0
+        return box_corners(x + shift * width, y + shift * height, width, height, shape.angle * units[shape.tag])
+
+    for path, objects, reference, size in parsed:
+        labelled = [LabelledObject(corners(item.shape), item.name, item.difficult, item.place) for item in objects]
+        yield reading.scene(path, labelled, reference, size)
 
 
-def box_corners(cx: float, cy: float, width: float, height: float, angle_rad: float) -> list[float]:
-    """x1 y1 ... x4 y4 of a box whose angle is clockwise on screen."""
-    turn = complex(math.cos(angle_rad), math.sin(angle_rad))
-    points = [
-        complex(cx, cy) + complex(x * width, y * height) / 2 * turn for x, y in ((-1, -1), (1, -1), (1, 1), (-1, 1))
-    ]
-    return [value for point in points for value in (point.real, point.imag)]
+def _parse_file(path: Path, reading: Reading) -> tuple[list[_Object], str | None, tuple[float, float] | None]:
+    root, objects = read_xml(path), []
+    elements = [*root.iter("object"), *root.iter("hrsc_object")]
+    if not elements and root.tag not in ("annotation", "hrsc_image"):
+        raise LabelError(f"{path} holds <{root.tag}>, not a VOC <annotation>; correct it, or move it away.")
+    for number, element in enumerate(elements, 1):
+        with parsing(place := f"{path} object {number}"):
+            if not is_yes(element.findtext("deleted")):
+                objects.append(_parse_object(element, place, reading))
+    if reading.layout not in ("voc", "rolabelimg"):  # the benchmarks' own sizes and file names are often wrong
+        return objects, None, None
+    with parsing(f"{path} size"):
+        width, height = (_number((root.findtext(f"size/{side}") or "").strip() or "0") for side in ("width", "height"))
+    return objects, reading.stated_image(path, root.findtext("filename")), (width, height)
 
 
-def _parse_file(path: Path) -> Element:
-    try:
-        root = ElementTree.fromstring(read_bytes(path).strip(b" \t\r\n"))
-    except (ElementTree.ParseError, ValueError, LookupError) as error:
-        raise LabelError(f"{path} is not well-formed XML ({error}); correct it, or save it as UTF-8.") from error
-    for element in root.iter():
-        element.tag = element.tag.rpartition("}")[2].lower()
-    return root
-
-
-def _parse_object(element: Element, place: str, *, fine_ships: bool) -> LabelledObject:
-    values = {inner.tag: text for inner in reversed(list(element.iter())) if (text := (inner.text or "").strip())}
-
-    def numbers(*tags: str) -> list[float]:
-        return [float(values[tag].replace(",", ".")) for tag in tags]
-
+def _parse_object(element: Element, place: str, reading: Reading) -> _Object:
+    attributes = {}
+    for inner in [inner for inner in element if inner.tag in ("attributes", "part", "parts")]:
+        element.remove(inner)  # these have names and boxes of their own
+        attributes |= {(item.findtext("name") or "").lower(): item.findtext("value") for item in inner}
     if element.tag == "hrsc_object":
-        name = _HRSC_CLASSES[int(values["class_id"]) % 100] if fine_ships else "ship"
-        return LabelledObject(
-            box_corners(*numbers("mbox_cx", "mbox_cy", "mbox_w", "mbox_h", "mbox_ang")), name, 0, place
-        )
-    if "point" in values:
-        corners = [float(value) for point in element.iter("point") for value in (point.text or "").split(",")]
-        if len(corners) not in (8, 10):
-            raise ValueError("four points of x,y are needed")
-    elif "cx" in values:
-        corners = box_corners(*numbers("cx", "cy", "w", "h", "angle"))
-    elif "xmin" in values and "x_left_top" not in values:  # roLabelImg draws upright boxes too
-        corners = numbers("xmin", "ymin", "xmax", "ymin", "xmax", "ymax", "xmin", "ymax")
+        fine = reading.layout == "hrsc2016-fine"
+        name, difficult = _HRSC_CLASSES[int(element.findtext("class_id", "")) % 100] if fine else "ship", False
     else:
-        corners = numbers(*_DIOR_CORNERS)
-    return LabelledObject(corners[:8], values["name"], int(values.get("difficult", "").lower() in ("1", "true")), place)
+        name = class_name(element.findtext("name") or element.findtext(".//name"))
+        difficult = is_yes(element.findtext("difficult")) or is_yes(attributes.get("difficult"))
+    return _Object(_shape(element, attributes.get("rotation")), name, difficult, place)
+
+
+def _shape(element: Element, cvat_rotation: str | None) -> list[float] | _Turned:
+    """The best that an object has: an outline, else a turned box, else an upright box."""
+    points: dict[str, list[list[float]]] = {}  # by meaning, or for corners by the tag that holds them
+    values: dict[str, float] = {}
+    angle_tag = ""
+    for parent in element.iter():
+        leaves = [(leaf.tag, text) for leaf in parent if not len(leaf) and (text := (leaf.text or "").strip())]
+        ys = {tag: iter([text for other, text in leaves if other == tag]) for tag, _ in leaves if "y" in tag}
+        holder = "point" if _meaning(parent.tag) == "points" and len(leaves) <= 3 else parent.tag
+        for tag, text in leaves:
+            meaning = _meaning(tag)
+            if y_tag := next((y_tag for y_tag in _y_tags(tag) if y_tag in ys), None):
+                point = [_number(text), _number(next(ys[y_tag], ""))]
+                points.setdefault(meaning or holder, []).append(point)
+            elif meaning == "points" and re.search(r"\d[\s,;]+-?\d", text):
+                numbers = [float(part) for part in re.split(r"[\s,;]+", text.strip("[](), ;"))]
+                points.setdefault("point", []).extend([x, y] for x, y in zip(numbers[::2], numbers[1::2], strict=True))
+            elif meaning in ("width", "height", "angle"):
+                values[meaning] = _number(text)
+                angle_tag = f"{parent.tag}/{tag}" if meaning == "angle" else angle_tag
+    low, high, centre, _ = (points.pop(key, [None])[0] for key in ("min", "max", "centre", "head"))
+    corners = max(points.values(), key=len, default=[])
+    corners = corners[:-1] if len(corners) > 4 and corners[0] == corners[-1] else corners
+    if len(corners) > 2:
+        flat = [value for corner in corners for value in corner]
+        if len(corners) == 3 and any(re.search("[xy].*(4|left|right)", leaf.tag) for leaf in element.iter()):
+            raise ValueError("one of its four corners is missing")
+        return flat if len(corners) == 4 else outline_corners(flat)
+    if (start := centre or (corners[0] if len(corners) == 1 else None)) and {"width", "height"} <= values.keys():
+        box = (start[0], start[1], values["width"], values["height"])
+        return _Turned(box, values["angle"], angle_tag, centre is not None)
+    edges = [*low, *high] if low and high else [value for corner in corners for value in corner]
+    if len(edges) != 4 or centre or (low and corners):
+        raise ValueError("it has no whole box or outline")
+    left, top, right, bottom = edges
+    if values.get("angle"):
+        box = ((left + right) / 2, (top + bottom) / 2, right - left, bottom - top)
+        return _Turned(box, values["angle"], angle_tag, is_centred=True)
+    return edge_corners(left, top, right, bottom, math.radians(_number(cvat_rotation or "0")))
+
+
+def _unit(tag: str, turned: list[_Object], reading: Reading) -> float:
+    """Clockwise radians to one unit of the angles under a tag."""
+    boxes = [(item.shape, item.place) for item in turned if isinstance(item.shape, _Turned) and item.shape.tag == tag]
+    largest, place = max(boxes, key=lambda pair: abs(pair[0].angle))
+    if not math.isfinite(largest.angle):
+        raise LabelError(f"{place} has an angle that is not a number; correct or delete it.")
+    if not largest.is_centred and not reading.conventions & {"centre", "corner"}:
+        raise reading.doubt(place, "has an x and a y that could be its centre or its corner", "centre", "corner")
+    if reading.conventions & {"degrees", "radians"} or not largest.angle:
+        return reading.clockwise_radians("radians")
+    past_a_turn = abs(largest.angle) > _FULL_TURN
+    unit = "degrees" if past_a_turn or "deg" in tag else "radians"
+    whole = all(box.angle.is_integer() for box, _ in boxes) and not re.search("deg|rad", tag)
+    if past_a_turn if tag in _IN_RADIANS else whole and not past_a_turn:
+        raise reading.doubt(
+            place, f"has the angle {largest.angle:g}, which could be in either unit", "degrees", "radians"
+        )
+    if tag not in _IN_RADIANS and not reading.conventions & {"clockwise", "anticlockwise"}:
+        log.warning(
+            "The angles in <%s> of %s are read as clockwise %s. If `rsdet split --preview` shows the boxes mirrored, "
+            "give --dataset voc,anticlockwise.",
+            tag.rpartition("/")[2],
+            reading.folder.root,
+            unit,
+        )
+    return reading.clockwise_radians(unit)
+
+
+@functools.lru_cache(1024)
+def _meaning(tag: str) -> str | None:
+    return next((meaning for meaning, pattern in _MEANINGS.items() if re.fullmatch(pattern, tag)), None)
+
+
+@functools.lru_cache(1024)
+def _y_tags(tag: str) -> list[str]:
+    return [f"{tag[:at]}y{tag[at + 1 :]}" for at, letter in enumerate(tag) if letter == "x"]
+
+
+def _number(text: str) -> float:
+    return float(text.replace(",", "."))
+
+
+FORMAT = LabelFormat("VOC XML", ".xml", recognise, read)

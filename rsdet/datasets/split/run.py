@@ -12,16 +12,30 @@ import numpy as np
 import shapely
 from tqdm import tqdm
 
+from rsdet.classes import Aliases
 from rsdet.datasets.formats import dota
 from rsdet.datasets.holdout import divide
-from rsdet.datasets.labelled import Dataset, LabelledScene, objects_on_image
-from rsdet.datasets.loading import LABELLED_THROUGHOUT, LabelSource, splits_of, unwrapped
+from rsdet.datasets.labelled import Dataset, LabelledScene, LayerLike, objects_on_image
+from rsdet.datasets.loading import LABELLED_THROUGHOUT, LabelSource
+from rsdet.datasets.preview import check_preview_path, write_label_preview
+from rsdet.datasets.rasters import raster_files_of, unlabelled_scenes
 from rsdet.datasets.split.windows import ObjectIndex, SplitWindow, Windowing
 from rsdet.datasets.split.writer import Cutter, is_plain_picture, write_png
 from rsdet.errors import LabelError, OutputError, SettingsError
-from rsdet.imagery.sources import limit_block_cache, open_raster
+from rsdet.imagery.ground import Georeference
+from rsdet.imagery.memory import source_name
+from rsdet.imagery.sources import find_rasters, limit_block_cache, open_raster
 from rsdet.imagery.tiles import Tile
-from rsdet.support.files import PathLike, as_list, file_name_part, staged_folder, writing
+from rsdet.support.files import (
+    SCRATCH_PREFIX,
+    PathLike,
+    check_outputs,
+    file_name_part,
+    sole_writer,
+    staged_folder,
+    writing,
+)
+from rsdet.support.redaction import display_name, is_remote
 from rsdet.support.threads import usable_cores
 
 log = logging.getLogger(__name__)
@@ -41,20 +55,26 @@ def split(
     out: PathLike,
     *,
     dataset: str | None = None,
-    labels: PathLike | None = None,
+    labels: LayerLike | None = None,
     class_field: str | None = None,
-    aoi: PathLike | None = None,
+    aoi: LayerLike | None = None,
+    aliases: Aliases = None,
     preset: str = "single",
     tile: int | None = None,
     overlap: int | None = None,
     scales: Sequence[float] | None = None,
     val: float | None = None,
     format: str = "auto",
+    preview: PathLike | None = None,
     seed: int = 0,
     workers: int | None = None,
     progress: bool = False,
 ) -> dict[str, int]:
-    """Writes the tiles of every split of a dataset under the new folder `out`, and returns `COUNTS`."""
+    """Writes the tiles of every split of a dataset under the new folder `out`.
+
+    Returns the counts that the command prints, such as `tiles`, `objects` and `objects_in_no_tile`. `preview` names a
+    picture of some of the labels on their images.
+    """
     if preset not in PRESETS or format not in _FORMATS:
         raise SettingsError(f"--preset is one of {', '.join(PRESETS)}, and --format one of {', '.join(_FORMATS)}.")
     if (val is not None and not 0 < val < 1) or (workers is not None and workers < 1):
@@ -63,21 +83,45 @@ def split(
     if overlap is None:
         overlap = base.overlap if tile is None else tile * base.overlap // base.tile
     windowing = Windowing(base.tile if tile is None else tile, overlap, scales or base.scales)
+    if is_remote(out):
+        raise OutputError(f"{display_name(out)} is an address; name a folder on this machine as the output.")
+    if preview:
+        check_preview_path(Path(preview))
     folder = Path(out)
-    with writing(folder):
-        if folder.exists() and any(folder.iterdir()):
-            raise OutputError(
-                f"{out} is not empty, and old tiles would mix with new; choose another folder, or empty it."
+    with sole_writer(folder, is_folder=True):
+        with writing(folder):
+            if any(not path.name.startswith(SCRATCH_PREFIX) for path in folder.iterdir()):
+                raise OutputError(
+                    f"{out} is not empty, and old tiles would mix with new; choose another folder, or empty it."
+                )
+        datasets = _load(data, LabelSource(dataset, labels, class_field, aoi, aliases))
+        check_outputs([preview], [file for source in datasets for file in source.files])
+        if labels is not None and aoi is None:
+            log.info(LABELLED_THROUGHOUT)
+        if val and len(datasets) > 1:
+            raise SettingsError(
+                f"{datasets[0].path} is divided already; name its training folder alone, or leave --val out."
             )
-    datasets = _load(as_list(data), LabelSource(dataset, labels, class_field, aoi))
-    if labels and not aoi:
-        log.info(LABELLED_THROUGHOUT)
-    if val and len(datasets) > 1:
-        raise SettingsError(
-            f"{as_list(data)[0]} is divided already; name its training folder alone, or leave --val out."
+        if preview and not any(source.has_labels for source in datasets):
+            raise SettingsError(f"{datasets[0].path} has no labels to show; leave --preview out.")
+        counts = _write_tiles(
+            datasets, folder, windowing, format, val, seed, workers or min(usable_cores(), 16), progress
         )
-    workers = workers or min(usable_cores(), 16)
+    if preview:
+        write_label_preview(datasets, Path(preview))
+    return counts
 
+
+def _write_tiles(
+    datasets: list[Dataset],
+    folder: Path,
+    windowing: Windowing,
+    format: str,
+    val: float | None,
+    seed: int,
+    workers: int,
+    progress: bool,
+) -> dict[str, int]:
     totals: Counter[str] = Counter()
     with (
         staged_folder(folder) as draft,
@@ -122,20 +166,25 @@ def _sides(scenes: list[LabelledScene], share: float, seed: int) -> dict[str, li
     return {"train": training, "val": [replace(s, name=f"{s.name}-val") if s.name in cut else s for s in validation]}
 
 
-def _load(paths: list[PathLike], source: LabelSource) -> list[Dataset]:
-    if source.labels:
+def _load(data: PathLike | Sequence[PathLike], source: LabelSource) -> list[Dataset]:
+    paths = list(data) if isinstance(data, list | tuple) else [data]
+    if source.is_layer:
         return source.load(paths, ())
-    for path in filter(lambda path: not os.path.exists(path), paths):
-        raise LabelError(f"{path} does not exist; check the path.")
-    if all(Path(path).is_file() and Path(path).suffix.lower() not in (".json", ".yaml", ".yml") for path in paths):
-        scenes = [LabelledScene.of(Path(path).stem, Path(path), []) for path in paths]
-        return [Dataset(Path(paths[0]), "dota", None, scenes, [], has_labels=False)]
-    if len(paths) > 1:
+    if len(paths) == 1 and _may_be_dataset(paths[0]):
+        datasets = source.load_every_split(paths[0])
+        if datasets[0].has_labels or datasets[0].split or len(datasets) > 1:
+            return datasets
+    elif any(_may_be_dataset(path) and source.load_every_split(path)[0].has_labels for path in paths):
         raise SettingsError("Several datasets cannot share one output; split one at a time.")
-    names = list(splits_of(unwrapped(Path(paths[0]))))
-    if {"train", "val"} <= set(names):
-        names = [name for name in names if name != "trainval"]  # the same scenes again
-    return [dataset for name in names for dataset in source.load(paths, [name])] or source.load(paths, ())
+    rasters = find_rasters(paths)
+    scenes = unlabelled_scenes(rasters)
+    return [Dataset(Path(next(iter(rasters))), "dota", None, scenes, [], False, files=raster_files_of(rasters))]
+
+
+def _may_be_dataset(source: object) -> bool:
+    if not isinstance(source, str | os.PathLike) or is_remote(source):
+        return False
+    return os.path.isdir(source) or Path(source).suffix.lower() in (".json", ".xml", ".yaml", ".yml", ".txt", ".zip")
 
 
 @dataclass(frozen=True)
@@ -157,8 +206,12 @@ class _Job:
             as_png = self.format != "tif" and is_plain_picture(raster)
             if self.format == "png" and (raster.count not in (1, 3) or raster.dtypes[0] != "uint8"):
                 raise SettingsError(
-                    f"{scene.image} is not 8-bit grey or RGB, so PNG would lose values; leave --format out."
+                    f"{source_name(str(scene.image))} is not 8-bit grey or RGB, so PNG would lose values; leave "
+                    "--format out."
                 )
+            gsd_m = scene.gsd_m
+            if self.format == "png" and (axes := Georeference(raster).pixel_axes_m) is not None:
+                gsd_m = abs(np.linalg.det(axes)) ** 0.5  # which a PNG would not keep
             placed = np.zeros(len(scene.quads), bool)
             writes: deque[Future[None]] = deque()
             for size, part in self._windows(scene, raster.width, raster.height, counts):
@@ -182,9 +235,12 @@ class _Job:
                 if self.source.has_labels:
                     quads = scene.quads[objects] - (part.x, part.y)
                     text = dota.format_lines(
-                        quads, scene.classes[objects], np.where(truncated, 2, scene.difficult[objects])
+                        quads, scene.classes[objects], np.maximum(2 * truncated, scene.difficult[objects])
                     )
                     (self.out / "annfiles" / f"{name}.txt").write_text(text, "utf-8")
+                if gsd_m:  # a scale changes the window, and not the size of a pixel
+                    (self.out / dota.METADATA_FOLDER).mkdir(exist_ok=True)
+                    (self.out / dota.METADATA_FOLDER / f"{name}.txt").write_text(f"gsd:{gsd_m:.6g}\n", "utf-8")
                 placed[objects] = True
                 counts.update(["tiles", "tiles_with_objects" if len(objects) else "empty_tiles"])
                 if len(writes) > _WRITES_IN_FLIGHT:
