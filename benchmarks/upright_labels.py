@@ -14,29 +14,24 @@ from rsdet.datasets.loading import LabelSource
 STEPS = 600
 
 
-def write_upright(source, folder, naive):
-    """A copy of the `train` split whose labels are the oriented ones' hulls.
-
-    For naive training, the first scene stays as it is. rsdet then takes every label for an oriented box.
-    """
+def write_upright(source, folder):
+    """A copy of the `train` split whose labels are the oriented ones' hulls."""
     (dataset,) = LabelSource().load([source], ["train"])
     (folder / "labelTxt").mkdir(parents=True)
     (folder / "images").symlink_to(dataset.scenes[0].image.parent.resolve())
-    for number, scene in enumerate(dataset.scenes):
-        quads = scene.quads.reshape(-1, 8)
-        if number or not naive:
-            quads = np.hstack([scene.quads.min(1), scene.quads.max(1)])[:, [0, 1, 2, 1, 2, 3, 0, 3]]
+    for scene in dataset.scenes:
+        quads = np.hstack([scene.quads.min(1), scene.quads.max(1)])[:, [0, 1, 2, 1, 2, 3, 0, 3]]
         rows = zip(quads, scene.classes, scene.difficult, strict=True)
         lines = [f"{' '.join(map(str, quad))} {name} {int(difficult)}\n" for quad, name, difficult in rows]
         (folder / f"labelTxt/{scene.name}.txt").write_text("".join(lines))
     return folder
 
 
-def compare(data, folder, **start):
-    for kind in ("oriented", "upright", "naive"):
-        labels = data / "train" if kind == "oriented" else write_upright(data, folder / kind, kind == "naive")
+def compare(data, folder, **options):
+    hulls = write_upright(data, folder / "hulls")
+    for kind, labels in (("oriented", data / "train"), ("upright", hulls), ("naive", hulls)):
         began = time.process_time()
-        model = rsdet.train(labels, folder / f"{kind}-run", steps=STEPS, val=0, **start)
+        model = rsdet.train(labels, folder / f"{kind}-run", steps=STEPS, val=0, learn_angles=kind != "naive", **options)
         took, scores = time.process_time() - began, rsdet.eval(data / "test", model=model)
         print(f"{data.name}, {kind} labels: AP50 {100 * scores['map']:.1f}, after {took:.0f} CPU-seconds", flush=True)
 
@@ -44,7 +39,7 @@ def compare(data, folder, **start):
 def upright_ssdd(folder):
     if "RSDET_CORPUS" not in os.environ:
         sys.exit("Set RSDET_CORPUS to the folder that holds ssdd; see docs/benchmarks.md.")
-    compare(Path(os.environ["RSDET_CORPUS"], "ssdd"), folder)
+    compare(Path(os.environ["RSDET_CORPUS"], "ssdd"), folder, radar=True)
 
 
 def upright_hrsc2016(folder):

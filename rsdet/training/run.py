@@ -33,6 +33,7 @@ from rsdet.training.data.splits import TrainingData
 from rsdet.training.distributed import init_distributed
 from rsdet.training.fit import crop_sampler
 from rsdet.training.init_weights import SCRATCH, InitialWeights
+from rsdet.training.orientation.relabel import orient_labels
 from rsdet.training.trainer import Trainer, assigner_for
 from rsdet.training.validation import validate
 
@@ -151,7 +152,11 @@ def train(
 
 
 def _pack(rasters: RasterScenes, folder: RunFolder, progress: bool) -> None:
-    write_pack(rasters.scenes, channels_for(rasters.settings.bands), folder.pack, progress)
+    scenes, settings = rasters.scenes, rasters.settings
+    if settings.learn_angles:
+        # A short run gets a short lesson: a tenth of its time, or a tenth of a second for each of its steps.
+        scenes = orient_labels(scenes, settings.seed, (settings.seconds or settings.steps or 0) / 10)
+    write_pack(scenes, channels_for(settings.bands), folder.pack, progress)
 
 
 def _steps(epoch_steps: float, epochs: float | None) -> int:

@@ -8,9 +8,12 @@ import shapely
 import torch
 from shapely import affinity
 
-from rsdet.geometry.boxes import canonical, corners, upright
+import rsdet
+from rsdet.geometry.boxes import canonical, hull_sizes, upright
 from rsdet.geometry.overlap import paired_iou
 from rsdet.models.assignment.targets import Targets
+from rsdet.training.artifacts.folder import RunFolder
+from rsdet.training.data.pack import open_pack
 from rsdet.training.data.scene import TrainingScene
 from rsdet.training.orientation.chips import STEP_RAD, cut_chip, mirror_symmetry
 from rsdet.training.orientation.relabel import orient_labels
@@ -144,9 +147,24 @@ def test_label_sizes_agree_with_shapely(outline, roundness):
 
 def test_the_label_corrects_a_guess_except_for_its_aspect_at_45_degrees():
     truth = torch.tensor([[0, 0, 40, 10, 0], [0, 0, 40, 10, math.pi / 4]])
-    sizes = corners(truth).amax(1) * 2
+    sizes = hull_sizes(truth)
     guesses = torch.cat([torch.tensor([[44.0, 14]] * 2).log(), truth[:, 4:]], 1)
     level, slanted = fit_to_labels(guesses, torch.zeros(2), sizes.log())[:, :2].exp().tolist()
     assert level == pytest.approx([40, 10], rel=0.03)
     assert sum(slanted) == pytest.approx(50, rel=0.02)
     assert slanted[0] / slanted[1] == pytest.approx(44 / 14, rel=0.15)
+
+
+@pytest.mark.parametrize("learn_angles", [True, False])
+def test_train_packs_oriented_boxes_for_upright_yolo_labels(tmp_path, learn_angles):
+    scene, truth = painted(RECTANGLE, (3, 5), 12)
+    for name in ("images", "labels"):
+        (tmp_path / "data" / name).mkdir(parents=True)
+    cv2.imwrite(tmp_path / "data/images/row.png", scene.read(0, 0, scene.width, scene.height))
+    shares = torch.cat([truth[:, :2], hull_sizes(truth)], 1) / torch.tensor([scene.width, scene.height] * 2)
+    (tmp_path / "data/labels/row.txt").write_text("".join("0 {} {} {} {}\n".format(*row) for row in shares.tolist()))
+    (tmp_path / "data/classes.txt").write_text("boat\n")
+    rsdet.train(tmp_path / "data", tmp_path / "run", steps=20, val=0, pack_only=True, learn_angles=learn_angles)
+    (packed,) = open_pack(RunFolder(tmp_path / "run").pack)
+    true_angles = truth[:, 4] * learn_angles
+    assert degrees_off(packed.targets.boxes[:, 4], true_angles).max() < 6

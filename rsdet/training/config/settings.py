@@ -25,6 +25,7 @@ class TrainingSettings:
     bands: tuple[int, ...] | None = None
     gsd_range_m: tuple[float, float] | None = None
     radar: bool = False
+    learn_angles: bool = True
 
     sampling: Literal["objects", "tiles"] = "objects"
     crop: int = 256

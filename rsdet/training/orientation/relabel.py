@@ -16,7 +16,7 @@ from rsdet.training.orientation.shapes import fit_to_labels
 log = logging.getLogger(__name__)
 
 _MOST_EXAMPLES, _BLOCK = 6000, 64
-_FEWEST_STEPS, _STEPS_FOR_FEW_OBJECTS, _MOST_STEPS = 60, 250, 1000
+_FEWEST_STEPS, _STEPS_FOR_FEW_OBJECTS, _MOST_STEPS = 20, 250, 1000
 _STEPS_PER_SECOND = 20  # nominal: reading the clock would make a run unrepeatable
 _SQUARE_LOG_ASPECT, _CIRCLE_SAMPLE = 0.12, 200
 _CIRCULAR_SHARE = 0.35  # tanks have over 0.5, and planes, ships and vehicles under 0.2
