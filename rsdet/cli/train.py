@@ -32,7 +32,7 @@ def train(
         str | None,
         typer.Option(help=f"A paper's schedule: {', '.join(DATASETS)}; add {MULTI_SCALE} for multi-scale."),
     ] = None,
-    settings: Annotated[Path | None, typer.Option(metavar="FILE.toml", help="Settings; flags outrank them.")] = None,
+    settings: Annotated[str | None, typer.Option(metavar="FILE.toml", help="Settings; flags outrank them.")] = None,
     others: Annotated[
         list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Any setting; see docs/training.md.")
     ] = None,

@@ -15,8 +15,9 @@ import torch
 from rsdet.checkpoints.info import ModelInfo
 from rsdet.classes import Aliases
 from rsdet.datasets import leakage
-from rsdet.datasets.labelled import Dataset
+from rsdet.datasets.labelled import Dataset, LayerLike
 from rsdet.datasets.loading import LabelSource
+from rsdet.datasets.preview import write_label_preview
 from rsdet.errors import LabelError, SettingsError, TrainingError
 from rsdet.support.files import PathLike, as_list, check_outputs, staged
 from rsdet.support.image_ops import channels_for
@@ -52,9 +53,9 @@ def train(
     recipe: str | None = None,
     settings: PathLike | None = None,
     dataset: str | None = None,
-    labels: PathLike | None = None,
+    labels: LayerLike | None = None,
     class_field: str | None = None,
-    aoi: PathLike | None = None,
+    aoi: LayerLike | None = None,
     classes: Sequence[str] | None = None,
     aliases: Aliases = None,
     time: str | float | None = None,
@@ -88,8 +89,8 @@ def train(
     with init_distributed(device) as world, folder.locked(world.is_main):
         world.from_main(lambda: folder.check(resume))  # another run may have ended here meanwhile
         parts = TrainingData.load(as_list(data), source, classes, resolved)
-        images = [scene.image for part in (*parts.training, *parts.validation) for scene in part.scenes]
-        check_outputs([folder.model, folder.checkpoint, *folder.reports], [*images, labels, aoi, settings, start.path])
+        files = [file for part in (*parts.training, *parts.validation) for file in part.files]
+        check_outputs([folder.model, folder.checkpoint, *folder.reports], [*files, labels, aoi, settings, start.path])
         rasters, coarsest_m = (
             RasterScenes(parts.training, parts.classes, resolved),
             sizes.coarsest_gsd(parts.validation),
@@ -134,6 +135,7 @@ def train(
             _report(parts, rasters, validation, folder)
             if not resuming:
                 show_areas(parts, folder.areas)
+                write_label_preview(parts.training, folder.labels, resolved.bands)
         if trainer.progress < 1:
             if not world.from_main(lambda: resuming and is_pack(folder.pack)):
                 world.from_main(lambda: _pack(rasters, folder, progress))
@@ -227,12 +229,7 @@ def _report(parts: TrainingData, rasters: RasterScenes, validation: Sequence[Dat
     with staged(folder.skipped) as draft:
         draft.write_text("".join(dataset.skipped.as_text() for dataset in parts.training), "utf-8")
     log.info("%s", rasters)
-    counts = torch.cat([scene.targets.labels for scene in rasters.scenes]).bincount(minlength=len(names.names))
-    objects = ", ".join(f"{name} {count:,}" for name, count in zip(names.names, counts.tolist(), strict=True))
     held_out = sum(len(dataset.scenes) for dataset in validation)
-    log.info(
-        "Training on %s scenes with %s; validating on %s.",
-        f"{len(rasters.scenes):,}",
-        objects,
-        f"{held_out:,}" if held_out else "none",
-    )
+    objects = sum(len(scene.targets.labels) for scene in rasters.scenes)
+    counts = f"{len(rasters.scenes):,}", f"{objects:,}", f"{held_out:,}" if held_out else "none"
+    log.info("Training on %s scenes with %s objects; validating on %s.", *counts)

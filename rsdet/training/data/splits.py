@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Self
 
 from rsdet.checkpoints.scene_record import SceneRecord
@@ -11,9 +10,10 @@ from rsdet.classes import ClassList
 from rsdet.datasets.holdout import hold_out, near_its_labels
 from rsdet.datasets.labelled import Dataset
 from rsdet.datasets.leakage import TrainingScenes
-from rsdet.datasets.loading import LabelSource, splits_of, unwrapped
+from rsdet.datasets.loading import LabelSource
 from rsdet.errors import LabelError, SettingsError
 from rsdet.support.files import PathLike
+from rsdet.support.redaction import display_name
 from rsdet.training.config.settings import TrainingSettings
 
 log = logging.getLogger(__name__)
@@ -31,13 +31,13 @@ class TrainingData:
     ) -> Self:
         datasets = source.load(data, ("train", "trainval"))
         classes = _classes(datasets, wanted)
-        if source.labels is not None and source.aoi is None:
+        if source.is_layer and source.aoi is None:
             log.info("Without --aoi, only the ground near the labels is used.")
             datasets = [replace(dataset, scenes=[*map(near_its_labels, dataset.scenes)]) for dataset in datasets]
         training, validation = [], list[Dataset]()
         for path, dataset in zip(data, datasets, strict=False):
             # A test split is never used, nor a val split that is part of a benchmark's trainval.
-            has_val = source.labels is None and dataset.split == "train" and "val" in splits_of(unwrapped(Path(path)))
+            has_val = dataset.split == "train" and "val" in source.splits(path)
             stated = source.load([path], ("val",))[0] if has_val else None
             stated = replace(stated, scenes=stated.with_images()) if stated and stated.has_labels else None
             kept, held_out = hold_out(dataset, 0 if stated else settings.val, settings.seed)
@@ -53,7 +53,9 @@ class TrainingData:
             if len(scenes) < len(dataset.scenes):
                 seen = len(dataset.scenes) - len(scenes)
                 log.warning(
-                    "Not validated on, as the starting model has seen them: %d scenes of %s.", seen, dataset.path
+                    "Not validated on, as the starting model has seen them: %d scenes of %s.",
+                    seen,
+                    display_name(dataset.path),
                 )
             unseen += [replace(dataset, scenes=scenes)] if scenes else []
         return unseen
@@ -62,8 +64,13 @@ class TrainingData:
 def _classes(datasets: Sequence[Dataset], wanted: Sequence[str] | None) -> ClassList:
     for dataset in datasets:
         if not dataset.has_labels:
-            raise LabelError(f"{dataset.path} has images and no labels; add them, or give a layer with --labels.")
+            raise LabelError(
+                f"{display_name(dataset.path)} has images and no labels; add them, or give a layer with --labels."
+            )
     present = ClassList(name for dataset in datasets for scene in dataset.scenes for name in scene.classes)
+    for dataset in datasets:  # a class whose boxes were all rejected must stay, so that they can be unlearnt
+        for name in dataset.classes if any(len(scene.negatives) for scene in dataset.scenes) else ():
+            present.add(name)
     for name in wanted or ():
         if name not in present:
             raise SettingsError(f"The labels have no {name!r}; their classes are {', '.join(present.names)}.")
