@@ -2,11 +2,13 @@
 # requires-python = ">=3.12"
 # dependencies = [
 #     "torch==2.11.*", "torchvision", "timm", "safetensors", "numpy", "opencv-python-headless", "platformdirs", "tqdm",
+#     "loky", "matplotlib",
 # ]
 # ///
-"""What a GPU host with an older Python and no geospatial library must be able to do."""
+"""What a GPU host with an older Python and no geospatial library must be able to do: train from a pack."""
 
 import importlib
+import runpy
 import sys
 from pathlib import Path
 
@@ -14,13 +16,10 @@ import torch
 
 from rsdet.checkpoints.store import load_model
 
-paths = [path for package in ("geometry", "models", "checkpoints") for path in Path("rsdet", package).rglob("*.py")]
-for path in [*paths, Path("rsdet/training/trainer.py")]:
-    if path.stem not in ("__init__", "download"):
-        importlib.import_module(".".join(path.with_suffix("").parts))
+for package in ("geometry", "models", "checkpoints"):
+    for path in Path("rsdet", package).rglob("*.py"):
+        if path.stem not in ("__init__", "download"):
+            importlib.import_module(".".join(path.with_suffix("").parts))
 
-detector = load_model().detector
-features = detector.neck(detector.backbone(torch.randn(1, 3, 128, 128)))
-sum(level.mean() for level in features).backward()
-assert all(parameter.grad.isfinite().all() for parameter in detector.neck.parameters())
-print(f"Python {sys.version.split()[0]}, torch {torch.__version__}: {len(paths)} modules import, and the model runs.")
+runpy.run_module("rsdet.training.fit", run_name="__main__")
+print(f"Python {sys.version.split()[0]} with torch {torch.__version__} trained {load_model(sys.argv[1]).name}.")

@@ -109,9 +109,6 @@ def load_strict(module: nn.Module, tensors: dict[str, Tensor], path: Path) -> No
     module.load_state_dict({name: tensors[name].to(expected[name].dtype) for name in expected}, assign=True)
 
 
-fill = load_strict  # until training has moved to the new name
-
-
 def _first_few(labels: list[str]) -> str:
     rest = len(labels) - _NAMED_TENSORS
     return ", ".join(labels[:_NAMED_TENSORS]) + (f" and {rest} more" if rest > 0 else "")

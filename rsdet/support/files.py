@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from rsdet.errors import OutputError, RsdetError
-from rsdet.support.redaction import LAYER_MARK, cause_of, display_name, is_remote
+from rsdet.support.redaction import cause_of, display_name, is_remote, split_layer_options
 from rsdet.support.side_files import files_of, files_under, shapefile_parts
 
 PathLike = str | os.PathLike[str]
@@ -152,7 +152,9 @@ def check_writable(path: Path, inputs: Iterable[object] = ()) -> None:
 
 
 def _check_spared(source: str, replaced: dict[tuple[int, int], Path], is_earlier: Callable[[Path], bool]) -> None:
-    name, _, layer = source.partition(LAYER_MARK)
+    name, options = split_layer_options(source)
+    is_query = options.get("subset", "").lstrip().lower().startswith("select")  # which may read any layer
+    layer = None if is_query else options.get("layername")
     is_folder = os.path.isdir(name)
     for file in files_under(Path(name)) if is_folder else files_of(name):
         if not (identity := _identity(file)) or not (output := replaced.get(identity)):

@@ -7,6 +7,8 @@ from urllib.parse import parse_qs
 
 LAYER_MARK = "|layername="  # as QGIS writes one layer of a file
 
+_LAYER_OPTION = re.compile(r"\|(layername|layerid|subset|geometrytype)=")
+
 # `Path` leaves one slash after the scheme, and on Windows turns it round.
 _ADDRESS = r"(?:\b[a-z][a-z0-9+]+://|\b(?:https?|ftps?|s3|gs|az):[/\\]|(?<![\w.])[/\\]vsi[a-z0-9_]+[/\\?])"
 _REST = r"""(?:[^\s"'`<>|]*[^\s"'`<>|.,:;)])"""  # up to the end of the word, less the sentence's own punctuation
@@ -27,16 +29,23 @@ def is_remote(source: str | os.PathLike[str]) -> bool:
     return bool(re.match(_ADDRESS, os.fspath(source), re.IGNORECASE))
 
 
+def split_layer_options(source: str) -> tuple[str, dict[str, str]]:
+    """A file or address, and the options that QGIS writes after it, as in a.gpkg|layername=boats."""
+    name, *options = _LAYER_OPTION.split(source)
+    return name, dict(zip(options[::2], options[1::2], strict=True))
+
+
 def display_name(source: object) -> str:
     """A path as it was given, or an address without its secret. All that rsdet prints or writes names a source so."""
-    text, mark, layer = str(source).partition(LAYER_MARK)
+    text = split_layer_options(str(source))[0]
+    layer_options = str(source)[len(text) :]
     if options := re.search(r"/vsicurl\?(.*)", text):  # the address is one option among headers and cookies
         text = text[: options.start()] + "/vsicurl/" + parse_qs(options[1]).get("url", [""])[0]
     if re.search(_ADDRESS, text, re.IGNORECASE):
         text = redact(text.partition("?")[0])
     elif re.match(r"\w\w+:|<", text):
         text = redact(text)
-    return text + mark + layer
+    return text + layer_options
 
 
 def redact(text: object) -> str:
