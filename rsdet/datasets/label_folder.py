@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,7 +20,9 @@ from rsdet.support.text import read_bytes, read_names
 
 log = logging.getLogger(__name__)
 
-_ENDINGS = {label_format.ending for label_format in FORMATS.values()}
+_ENDINGS = {label_format.ending for label_format in FORMATS.values()} | {".csv", ".jsonl"}
+# Tell the labels of a tool that is not known from the metadata in a vendor's delivery.
+_LABEL_MARKS = re.compile(rb'"(annotations|objects|regions|label)"|<object[ >]|xmin[,;]|region_shape|\d\.jpe?g \d')
 _SAMPLED_FILES = 20  # of each folder and ending, to recognise the format by
 
 
@@ -37,7 +40,7 @@ class LabelFolder:
             loose = {file for file in candidates if not (folder.is_under_labels(file) or folder.has_namesake(file))}
             candidates = [file for file in candidates if file not in loose or file.suffix.lower() != ".txt"]
         self.layout, self._label_files = self._recognise(
-            [self._one_file] if self._one_file else candidates, stated and stated.name
+            [self._one_file] if self._one_file else candidates, stated.name if stated else None
         )
         self._format = FORMATS[LAYOUTS[self.layout].format]
 
@@ -95,11 +98,8 @@ class LabelFolder:
                 listing.names - {image_key(scene.name) for scene in scenes} - {image_key(p.name) for p in unlabelled}
             )
             reading.skipped.add(f"names in {listing.source} without files", *sorted(absent))
-        described = [
-            self._config and self._config.path,
-            find_class_list(self.folder, paths),
-            listing and listing.source,
-        ]
+        config, listed_in = self._config.path if self._config else None, listing.source if listing else None
+        described = [config, listed_in, find_class_list(self.folder, paths)]
         return Dataset(
             self._one_file or root,
             self.layout,
@@ -155,7 +155,13 @@ class LabelFolder:
         # One file for all images is an export, which is newer than the working files that it was made from.
         order = sorted(
             by_format,
-            key=lambda name: (FORMATS[name].per_image, name != "yolo" or not self._config, -len(by_format[name])),
+            key=lambda name: (
+                not FORMATS[name].per_image,
+                name == "yolo" and bool(self._config),
+                sum(map(self.folder.has_namesake, by_format[name])),
+                len(by_format[name]),
+            ),
+            reverse=True,
         )
         if len(order) > 1:
             log.warning(
@@ -166,7 +172,9 @@ class LabelFolder:
     def _refuse_unknown(self, blank: list[Path]) -> None:
         """Label files that are not understood must not pass for a folder of images alone."""
         for path in self._unknown + blank:
-            if self._one_file or self.folder.is_under_labels(path) or not self.folder.images:
+            content = read_bytes(path)[:100_000]
+            looks_labelled = self.folder.is_under_labels(path) or _LABEL_MARKS.search(content) or not content.strip()
+            if self._one_file or looks_labelled or not self.folder.images:
                 raise LabelError(f"{path} holds no labels in a known format; see docs/datasets.md for those.")
 
     @functools.cached_property

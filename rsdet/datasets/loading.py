@@ -56,7 +56,9 @@ class LabelSource:
     def load_every_split(self, path: PathLike) -> list[Dataset]:
         folder = self._open(path)
         repeated = {"trainval"} if {"train", "val"} <= set(folder.splits) else set()
-        return self._settled([folder.read(split) for split in folder.splits or [None] if split not in repeated])
+        return self._settled(
+            [folder.read(split) for split in folder.splits if split not in repeated] or [folder.read(None)]
+        )
 
     def splits(self, path: PathLike) -> list[str]:
         return [] if self.is_layer else self._open(path).splits

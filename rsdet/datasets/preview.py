@@ -105,7 +105,7 @@ def _draw(
         (scene.negatives, "red", "solid"),
     ):
         axes.add_collection(
-            PolyCollection(quads, facecolors="none", edgecolors=colour, linestyles=style), autolim=False
+            PolyCollection(list(quads), facecolors="none", edgecolors=colour, linestyles=style), autolim=False
         )
     axes.set_title(scene.name[-50:], fontsize=10, parse_math=False)
     axes.set_axis_off()

@@ -311,6 +311,9 @@ for dialect, shape in {
     "corners from nought": lambda box: tags(bndbox=numbered(corners(box), "{axis}_{number}", 0)),
     "roboflow outlines": around(lambda box: tags(polygon=numbered(outline(box)))),
     "nested points": around(lambda box: tags(polygon="".join(tags(pt=tags(x=x, y=y)) for x, y in outline(box)))),
+    "named corners": lambda box: tags(
+        **{tag: tags(x=x, y=y) for tag, (x, y) in zip(("lt", "rt", "rb", "lb"), corners(box), strict=True)}
+    ),
     "points as text": lambda box: tags(points="".join(tags(point=f"{x},{y}") for x, y in corners(box))),
 }.items():
     writer(f"voc {dialect}")(voc(shape))

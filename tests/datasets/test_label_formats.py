@@ -217,6 +217,14 @@ def test_training_images_named_again_as_val_are_no_val_split(tmp_path):
     assert LabelSource().splits(tmp_path) == ["train"]
 
 
+def test_another_datasets_class_names_are_not_borrowed(tmp_path):
+    save(tmp_path / "boats", yolo_files("a"), SIZE)
+    save(tmp_path, {"classes.txt": "plane", "planes.yaml": "path: planes\nnames: [plane]"}, SIZE)
+    assert load(tmp_path / "boats").classes == ["0"]
+    (tmp_path / "boats.yaml").write_text("path: ../datasets/boats\nnames: [ship]")
+    assert load(tmp_path / "boats").classes == ["ship"]
+
+
 def test_cvat_subsets_are_splits(tmp_path):
     texts = WRITERS["cvat boxes"]({"a": BOXES, "b": BOXES[:1]}, SIZE)
     texts["annotations.xml"] = re.sub(
@@ -235,6 +243,12 @@ def test_cvat_subsets_are_splits(tmp_path):
         (yolo_files("a") | {"labels/a.txt": "1" + LINE[1:], "classes.txt": "ship"}, r"a\.txt:1 has class 1"),
         (yolo_files("a") | {"a.yaml": "names: [a]", "b.yml": "names: [b]"}, r"a\.yaml and b\.yml"),
         ({"labels/a.txt": LINE}, "no image"),
+        (
+            {"a.jpg": None, "_annotations.csv": "filename,class,xmin,ymin,xmax,ymax"},
+            r"\.csv holds no labels in a known",
+        ),
+        ({"images/a.jpg": None, "annotations.xml": ""}, r"annotations\.xml holds no labels in a known"),
+        ({"a.jpg": None, "a.json": '{"shapes": [{"label": "a", "points": [], "shape_type": "star"}]}'}, "'star'"),
         ({"images/a.jpg": None, "annotations/a.json": '{"boxes": []}'}, r"a\.json holds no labels in a known format"),
         (
             {"a.jpg": None, "a.json": '{"shapes": [{"label": "a", "points": [[1, 2]], "shape_type": "point"}]}'},

@@ -151,7 +151,7 @@ def test_a_shapefile_that_is_cut_short_is_refused(tmp_path, ending):
         Area(tmp_path / "a.shp")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "latin-1"])
+@pytest.mark.parametrize("encoding", ["utf-8", "ISO-8859-1"])
 def test_a_shapefile_that_states_no_encoding(raster, tmp_path, encoding):
     table(label=["bac à voile"] * 4).to_file(tmp_path / "a.shp", encoding=encoding)
     (tmp_path / "a.cpg").unlink()

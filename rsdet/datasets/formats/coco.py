@@ -136,7 +136,7 @@ def _overhang(turned: list[tuple[_Annotation, float]], images: dict[str, _Image]
     """How far the boxes stick out of their images, if each centre is `shift` of its size from x and y."""
     total = 0.0
     for annotation, angle in turned:
-        if (image := images.get(_key(annotation.image_id))) and len(box := annotation.bbox or ()) >= 4:
+        if (image := images.get(_key(annotation.image_id))) and len(box := annotation.bbox or []) >= 4:
             x, y, width, height = box[:4]
             cos, sin = abs(math.cos(angle * unit)), abs(math.sin(angle * unit))
             for centre, reach, side in (

@@ -15,7 +15,7 @@ from rsdet.datasets.labelled import LabelledObject
 from rsdet.support.text import is_yes, read_json
 
 _BOXES = ("rectangle", "rotation", "oriented_rectangle", "quadrilateral")
-_AREAS = (*_BOXES, "polygon", "circle", "mask")
+_LINES_AND_POINTS = ("point", "points", "line", "linestrip", "cuboid")
 
 
 class _Shape(msgspec.Struct):
@@ -44,7 +44,7 @@ def read(paths: Sequence[Path], reading: Reading) -> Iterator[ReadScene]:
         content, shapes = read_json(path, _File, "labelme JSON"), []
         for number, shape in enumerate(content.shapes, 1):
             with parsing(place := f"{path} shape {number}"):
-                if (kind := (shape.shape_type or "polygon").strip().lower()) in _AREAS:
+                if (kind := (shape.shape_type or "polygon").strip().lower()) not in _LINES_AND_POINTS:
                     shapes.append(_parse(shape, kind, place))
                 else:
                     reading.skipped.add(NOT_AREAS, place)
@@ -69,7 +69,7 @@ def _parse(shape: _Shape, kind: str, place: str) -> Shape:
     elif kind == "polygon":
         corners = outline_corners(outline := points)  # type: ignore[assignment]
     else:
-        raise ValueError(f"a {kind} cannot have {len(points)} points")
+        raise ValueError(f"there is no `shape_type` {kind!r} of {len(points)} points")
     difficult = is_yes(shape.difficult) or is_yes((shape.flags or {}).get("difficult"))
     return Shape(LabelledObject(corners, class_name(shape.label), difficult, place), shape.group_id, outline)
 

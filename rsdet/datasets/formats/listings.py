@@ -47,11 +47,15 @@ class Listing:
 
 
 def find_yaml(folder: DatasetFolder) -> DatasetYaml | None:
-    """The one that was named, or the one in the root. A split's folder also looks in the folder above."""
+    """The one that was named, or the one in the root. One in the folder above counts if it mentions the root."""
     if folder.named and folder.named.suffix.lower() in YAML_ENDINGS:
         return _read_yaml(folder.named)
-    for parent in [folder.root, *_above_a_split(folder.root)]:
+    name = folder.root.resolve().name
+    for parent in [folder.root, *_above(folder.root)]:
         paths = [path for path in files(parent, *YAML_ENDINGS) if b"names" in read_bytes(path).lower()]
+        if parent is not folder.root and split_name(name) not in SPLITS:
+            mention = re.compile(rf"^\w+:.*[ /\\\[]{re.escape(name)}(?![\w-])", re.MULTILINE)
+            paths = [path for path in paths if mention.search(read_text(path))]
         described = [config for config in map(_read_yaml, paths) if "names" in config.content]
         if any(config.content != described[0].content for config in described):
             raise LabelError(
@@ -100,8 +104,12 @@ def listed_splits(folder: DatasetFolder, config: DatasetYaml | None) -> dict[str
 
 
 def _above_a_split(folder: Path) -> list[Path]:
-    is_split = split_name(folder.resolve().name) in SPLITS or not files(folder, ".txt", ".names", ".labels")
-    return [folder.resolve().parent] if is_split and os.access(folder.resolve().parent, os.R_OK) else []
+    return _above(folder) if split_name(folder.resolve().name) else []
+
+
+def _above(folder: Path) -> list[Path]:
+    parent = folder.resolve().parent
+    return [parent] if os.access(parent, os.R_OK) else []
 
 
 def _read_yaml(path: Path) -> DatasetYaml:

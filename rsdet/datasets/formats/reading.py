@@ -15,7 +15,7 @@ from rsdet.datasets.formats.folders import DatasetFolder, image_key, split_in
 from rsdet.datasets.formats.listings import DatasetYaml
 from rsdet.datasets.labelled import LabelledObject, LabelledScene
 from rsdet.errors import LabelError
-from rsdet.imagery.orientation import upright_vrt
+from rsdet.imagery.orientation import stored_to_shown
 from rsdet.imagery.sources import is_placed, open_dataset, open_raster, scene_stem
 from rsdet.support.redaction import cause_of
 from rsdet.support.skipped import Skipped
@@ -89,7 +89,7 @@ class Reading:
         """Of the picture that was labelled."""
         with open_raster(str(image)) as raster:
             width, height = raster.width, raster.height
-        turn = stored_to_shown(str(image)) if "as-stored" in self.conventions else None
+        turn = _exif_turn(str(image)) if "as-stored" in self.conventions else None
         return (height, width) if turn and not turn[1] else (width, height)
 
     def clockwise_radians(self, unit: str, direction: str = "clockwise") -> float:
@@ -111,8 +111,8 @@ class Reading:
                 return np.asarray(quads * shown / stated)
             # A size that the labels themselves overrun is merely wrong.
             if np.abs(shown - stated).max() > _SIZE_TOLERANCE_PX and (reach <= stated).all():
-                as_stored = bool(tuple(shown[::-1]) == stated and stored_to_shown(image))
-                sizes = "is for {:g} x {:g} pixels, but {} shows as {:g} x {:g}".format(*stated, image, *shown)
+                as_stored = bool(tuple(shown[::-1]) == stated and _exif_turn(image))
+                sizes = f"is for {stated[0]:g} x {stated[1]:g} pixels, but {image} shows as {shown[0]} x {shown[1]}"
                 if not as_stored:
                     doubt = f"{sizes}, so either the image was resized or the size is wrong"
                     raise self.doubt(source, doubt, "resized", "as-shown")
@@ -120,17 +120,16 @@ class Reading:
                     doubt = f"{sizes}, so the labels may or may not follow its EXIF orientation"
                     raise self.doubt(source, doubt, "as-shown", "as-stored")
                 log.info("%s was labelled without its EXIF orientation, so its labels are turned with it.", image)
-        if as_stored and (turn := stored_to_shown(image)):
+        if as_stored and (turn := _exif_turn(image)):
             matrix = np.reshape(turn, (2, 3))
             return np.asarray(quads @ matrix[:, 1:].T + matrix[:, 0])
         return quads
 
 
-def stored_to_shown(source: str) -> tuple[float, ...] | None:
+def _exif_turn(source: str) -> tuple[int, ...] | None:
     """The geotransform that a picture's EXIF orientation applies, if any."""
     with open_dataset(source) as raster:
-        vrt = None if is_placed(raster) else upright_vrt(raster)
-    return tuple(map(float, ElementTree.fromstring(vrt).findtext(".//SrcGeoTransform", "").split(","))) if vrt else None
+        return None if is_placed(raster) else stored_to_shown(raster)
 
 
 def _subset(reference: PureWindowsPath) -> str | None:

@@ -103,7 +103,7 @@ def _parse_file(path: Path, reading: Reading) -> tuple[list[_Object], str | None
 
 
 def _parse_object(element: Element, place: str, reading: Reading) -> _Object:
-    attributes = {}
+    attributes: dict[str, str | None] = {}
     for inner in [inner for inner in element if inner.tag in ("attributes", "part", "parts")]:
         element.remove(inner)  # these have names and boxes of their own
         attributes |= {(item.findtext("name") or "").lower(): item.findtext("value") for item in inner}
@@ -124,7 +124,9 @@ def _shape(element: Element, cvat_rotation: str | None) -> list[float] | _Turned
     for parent in element.iter():
         leaves = [(leaf.tag, text) for leaf in parent if not len(leaf) and (text := (leaf.text or "").strip())]
         ys = {tag: iter([text for other, text in leaves if other == tag]) for tag, _ in leaves if "y" in tag}
-        holder = "point" if _meaning(parent.tag) == "points" and len(leaves) <= 3 else parent.tag
+        holder = parent.tag
+        if {tag for tag, _ in leaves} == {"x", "y"}:  # the parent is one point, and its tag says which
+            holder = _meaning(f"{parent.tag}_x") or "point"
         for tag, text in leaves:
             meaning = _meaning(tag)
             if y_tag := next((y_tag for y_tag in _y_tags(tag) if y_tag in ys), None):
@@ -141,7 +143,9 @@ def _shape(element: Element, cvat_rotation: str | None) -> list[float] | _Turned
     corners = corners[:-1] if len(corners) > 4 and corners[0] == corners[-1] else corners
     if len(corners) > 2:
         flat = [value for corner in corners for value in corner]
-        if len(corners) == 3 and any(re.search("[xy].*(4|left|right)", leaf.tag) for leaf in element.iter()):
+        if len(corners) == 3 and (
+            centre or any(re.search("[xy].*(4|left|right)", leaf.tag) for leaf in element.iter())
+        ):
             raise ValueError("one of its four corners is missing")
         return flat if len(corners) == 4 else outline_corners(flat)
     if (start := centre or (corners[0] if len(corners) == 1 else None)) and {"width", "height"} <= values.keys():

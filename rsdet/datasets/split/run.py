@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import shapely
@@ -167,7 +168,7 @@ def _sides(scenes: list[LabelledScene], share: float, seed: int) -> dict[str, li
 
 
 def _load(data: PathLike | Sequence[PathLike], source: LabelSource) -> list[Dataset]:
-    paths = list(data) if isinstance(data, list | tuple) else [data]
+    paths: list[Any] = list(data) if isinstance(data, list | tuple) else [data]
     if source.is_layer:
         return source.load(paths, ())
     if len(paths) == 1 and _may_be_dataset(paths[0]):
@@ -177,6 +178,7 @@ def _load(data: PathLike | Sequence[PathLike], source: LabelSource) -> list[Data
     elif any(_may_be_dataset(path) and source.load_every_split(path)[0].has_labels for path in paths):
         raise SettingsError("Several datasets cannot share one output; split one at a time.")
     rasters = find_rasters(paths)
+    log.info("No labels were found, so only the images are cut.")
     scenes = unlabelled_scenes(rasters)
     return [Dataset(Path(next(iter(rasters))), "dota", None, scenes, [], False, files=raster_files_of(rasters))]
 
