@@ -11,6 +11,7 @@ import rasterio.features
 import shapely
 from helpers import EXAMPLES, UTM, assert_one_sentence, planted, write_dota, write_raster
 from rasterio.control import GroundControlPoint
+from rasterio.windows import Window
 
 import rsdet
 from rsdet.datasets.holdout import hold_out
@@ -18,6 +19,7 @@ from rsdet.datasets.labelled import tile_place
 from rsdet.datasets.loading import LabelSource
 from rsdet.datasets.split.run import PRESETS
 from rsdet.datasets.split.windows import ObjectIndex
+from rsdet.imagery.scene import Scene
 from rsdet.imagery.tiles import Tile
 
 
@@ -212,3 +214,11 @@ def test_split_and_train_hold_out_the_same_ground(tmp_path):
     (tile,) = LabelSource().load([tmp_path / "tiles"], ["val"])[0].scenes
     (held_out,) = hold_out(load(data), 0.2, 0)[1].scenes
     assert tile.quads + tile_place(tile.name).origin == pytest.approx(held_out.quads[held_out.difficult == 0])
+
+
+@pytest.mark.parametrize("coding", [{"nbits": 4}, {"photometric": "MINISWHITE"}])
+def test_tiles_look_like_a_scene_of_few_bits_or_whose_zero_is_white(tmp_path, coding):
+    scene = write_raster(tmp_path / "a.tif", np.random.default_rng(0).integers(1, 16, (1, 64, 64), np.uint8), **coding)
+    rsdet.split(scene, tmp_path / "tiles", tile=64)
+    with Scene(str(scene)) as whole, Scene(str(*(tmp_path / "tiles/images").iterdir())) as tile:
+        assert np.array_equal(*(raster.read_rgb(Window(0, 0, 64, 64), 64, 64) for raster in (whole, tile)))

@@ -21,7 +21,7 @@ from rsdet.datasets.loading import LABELLED_THROUGHOUT, LabelSource
 from rsdet.datasets.preview import check_preview_path, write_label_preview
 from rsdet.datasets.rasters import raster_files_of, unlabelled_scenes
 from rsdet.datasets.split.windows import ObjectIndex, SplitWindow, Windowing
-from rsdet.datasets.split.writer import Cutter, is_plain_picture, write_png
+from rsdet.datasets.split.writer import Cutter, fits_png, is_plain_picture, write_png
 from rsdet.errors import LabelError, OutputError, SettingsError
 from rsdet.imagery.ground import Georeference
 from rsdet.imagery.memory import source_name
@@ -206,7 +206,7 @@ class _Job:
                 scene = scene.keep(shapely.intersects_xy(scene.area, *scene.quads.mean(1).T))
             cutter, index = Cutter(raster, str(scene.image), scene.area), ObjectIndex(scene.quads)
             as_png = self.format != "tif" and is_plain_picture(raster)
-            if self.format == "png" and (raster.count not in (1, 3) or raster.dtypes[0] != "uint8"):
+            if self.format == "png" and not fits_png(raster):
                 raise SettingsError(
                     f"{source_name(str(scene.image))} is not 8-bit grey or RGB, so PNG would lose values; leave "
                     "--format out."

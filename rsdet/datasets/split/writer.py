@@ -25,7 +25,13 @@ _LARGEST_WHOLE_BYTES = 1 << 27  # a larger raster is read a tile at a time
 def is_plain_picture(raster: DatasetReader) -> bool:
     """Whether a PNG can hold all that the raster does."""
     placed = not raster.transform.is_identity or raster.gcps[0] or raster.rpcs
-    return not placed and raster.count in (1, 3) and raster.dtypes[0] == "uint8" and not _colour_table(raster)
+    return not placed and fits_png(raster)
+
+
+def fits_png(raster: DatasetReader) -> bool:
+    """Whether its values are 8-bit grey or RGB."""
+    is_plain = not _colour_table(raster) and not _grey_coding(raster)
+    return raster.count in (1, 3) and raster.dtypes[0] == "uint8" and is_plain
 
 
 class Cut(NamedTuple):
@@ -48,6 +54,7 @@ class Cutter:
         self._has_mask = raster.mask_flag_enums[0] == [MaskFlags.per_dataset]
         self.fill = raster.nodata or 0
         self._profile = {"count": raster.count, "dtype": raster.dtypes[0], "nodata": raster.nodata, "crs": raster.crs}
+        self._grey_coding = _grey_coding(raster)
         self._band_facts = {
             name: getattr(raster, name) for name in ("colorinterp", "descriptions", "scales", "offsets")
         }
@@ -95,8 +102,9 @@ class Cutter:
         layout = {"compress": "deflate", "zlevel": 1, "photometric": "RGB" if is_rgb else "MINISBLACK"}
         if self._colours:
             del layout["photometric"]
-        elif cut.values.dtype.kind in "iu":
+        elif cut.values.dtype.kind in "iu" and "nbits" not in self._grey_coding:
             layout["predictor"] = 2
+        layout |= self._grey_coding
         # In memory first: GDAL does not report a disk that fills while it closes a file.
         with rasterio.Env(GDAL_TIFF_INTERNAL_MASK=True), MemoryFile() as memory:
             with memory.open(driver="GTiff", width=size, height=size, **self._profile | placing | layout) as out:
@@ -133,6 +141,13 @@ def write_png(rgb: NDArray[np.uint8], size: int, path: Path) -> None:
                     struct.pack(">I", isal_zlib.crc32(data, isal_zlib.crc32(kind))),
                 ]
             )
+
+
+def _grey_coding(raster: DatasetReader) -> dict[str, str]:
+    """The options that a TIFF needs to keep the meaning of values of under 8 bits, or whose zero is white."""
+    bits = raster.tags(1, ns="IMAGE_STRUCTURE").get("NBITS", "8")
+    coding = {"nbits": bits} if int(bits) < 8 else {}
+    return coding | ({"photometric": "MINISWHITE"} if "MINISWHITE" in raster.tags(ns="IMAGE_STRUCTURE") else {})
 
 
 def _colour_table(raster: DatasetReader) -> dict[int, tuple[int, ...]] | None:
