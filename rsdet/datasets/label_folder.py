@@ -48,10 +48,17 @@ class LabelFolder:
     def splits(self) -> list[str]:
         if self._is_one_split:
             return []
-        names = {*map(self._split_of, self._label_files), *map(self.folder.split_of, self.folder.images)}
-        if not self._format.per_image and not any(map(self._split_of, self._label_files)):
-            names |= {item.split for item in self._whole[1]}
-        return sorted(self._listings or filter(None, names))
+        if self._listings:
+            return sorted(self._listings)
+        labelled = set(map(self._split_of, self._label_files))
+        pictured = set(map(self.folder.split_of, self.folder.images))
+        if None in labelled and labelled.isdisjoint(SPLITS) and (any(pictured) or not self._format.per_image):
+            labelled = {item.split for item in self._whole[1]}
+            if None in labelled and labelled.isdisjoint(
+                SPLITS
+            ):  # a folder such as `test` or `train station` is no split
+                return []
+        return sorted(filter(None, labelled | pictured))
 
     def choose(self, wanted: Sequence[str], *, exact: bool) -> str | None:
         """The first of `wanted` that there is, or else the only one, unless that is for testing."""
@@ -249,7 +256,10 @@ class LabelFolder:
         if listing := self._listings.get(split or ""):
             names = listing.names - {image_key(scene.name) for scene in scenes}
             return [image for image in images if image in listing.images or image_key(image.name) in names]
-        images = [image for image in images if not split or self.folder.split_of(image) == split]
+        if split:
+            images = [image for image in images if self.folder.split_of(image) == split]
+        elif not self.folder.only:
+            images = [image for image in images if self.folder.split_of(image) not in SPLITS]
         if used or any(map(self.folder.is_under_images, images)):
             folders = {image.parent for image in used}
             images = [image for image in images if image.parent in folders or self.folder.is_under_images(image)]

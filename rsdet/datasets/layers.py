@@ -23,11 +23,10 @@ from rsdet.errors import LabelError
 from rsdet.imagery.ground import Georeference, on_earth
 from rsdet.imagery.scene import Scene
 from rsdet.support.files import exists
-from rsdet.support.redaction import LAYER_MARK, cause_of, display_name, is_remote
+from rsdet.support.redaction import LAYER_MARK, cause_of, display_name, is_remote, split_layer_options
 from rsdet.support.text import read_bytes
 
 KML_FOLDER = "folder"  # the field that holds the name of a placemark's folder
-_OPTION = re.compile(r"\|(layername|layerid|subset|geometrytype)=")  # as QGIS writes a layer's source
 _STRAIGHT_M = 500  # a shorter edge bends by under a centimetre in any usual projection
 
 
@@ -44,14 +43,14 @@ def layer_title(source: LayerLike) -> str:
 
 
 def layer_file(source: LayerLike | None) -> str | None:
-    return _OPTION.split(os.fspath(source))[0] if isinstance(source, str | os.PathLike) else None
+    return split_layer_options(os.fspath(source))[0] if isinstance(source, str | os.PathLike) else None
 
 
 def layer_stem(source: LayerLike) -> str | None:
     """The layer's own name, or else its file's."""
     if (file := layer_file(source)) is None:
         return None
-    return _options(str(source)).get("layername") or Path(display_name(file)).stem
+    return split_layer_options(str(source))[1].get("layername") or Path(display_name(file)).stem
 
 
 def read_layer(source: LayerLike) -> geopandas.GeoDataFrame:
@@ -74,13 +73,8 @@ def read_layer(source: LayerLike) -> geopandas.GeoDataFrame:
     return layer.set_crs(on_earth(layer.crs), allow_override=True)
 
 
-def _options(source: str) -> dict[str, str]:
-    parts = _OPTION.split(source)
-    return dict(zip(parts[1::2], parts[2::2], strict=True))
-
-
 def _read_file(source: str) -> geopandas.GeoDataFrame:
-    path, options = _OPTION.split(source)[0], _options(source)
+    path, options = split_layer_options(source)
     name, subset = display_name(path), options.get("subset", "").strip()
     ending, is_local = Path(name).suffix.lower(), not is_remote(path)
     if is_local and not exists(path, LabelError):

@@ -95,14 +95,6 @@ class LabelSource:
         return [_summarised(dataset) if dataset.has_labels else dataset for dataset in datasets]
 
 
-def splits_of(root: Path) -> list[str]:
-    return LabelSource().splits(root)
-
-
-def unwrapped(root: Path) -> Path:
-    return root
-
-
 def default_location(dataset: str | None) -> Path:
     if dataset is None or not parse_dataset(dataset)[0]:
         raise SettingsError("No data was named; give a dataset's folder, or --dataset with its name.")

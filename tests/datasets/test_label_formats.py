@@ -212,6 +212,15 @@ def test_yolo_images_that_share_a_name_or_have_no_labels(tmp_path):
         assert {scene.name: len(scene.quads) for scene in load(path).scenes} == {"north/a": 1, "south/a": 1, "empty": 0}
 
 
+def test_folders_that_only_sound_like_splits_hide_no_labels(tmp_path):
+    texts = {
+        f"{site}/{site[0]}.{kind}": text
+        for site in ("port", "train station")
+        for kind, text in (("jpg", None), ("txt", LINE))
+    }
+    assert [scene.name for scene in load(save(tmp_path, texts | {"test/x.jpg": None}, SIZE)).scenes] == ["p", "t"]
+
+
 def test_training_images_named_again_as_val_are_no_val_split(tmp_path):
     save(tmp_path, yolo_files("all/a") | {"d.yaml": "train: images/all\nval: images/all\nnames: [a]"}, SIZE)
     assert LabelSource().splits(tmp_path) == ["train"]
