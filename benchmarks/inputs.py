@@ -10,7 +10,7 @@ from measure import HERE, SHARED
 from rsdet.checkpoints.store import load_model
 
 sys.path.append(str(HERE.parent / "tests"))
-from reference import seeded_state
+from reference_data import seeded_state
 
 DOTA = SHARED / "data/aerial/dota/train"
 

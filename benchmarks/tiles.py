@@ -22,7 +22,7 @@ AUTHORS_STEP_CPU_TIME, AUTHORS_STEP_MB = 16.6 / 3.2, 5600
 
 def in_a_scene(predictor, pixels, min_score, tiles):
     """Seconds a tile where there are many, which then share the cores."""
-    with local_executor(TTAEnsemble([predictor]), 1000, len(pixels)) as pool:
+    with local_executor(TTAEnsemble([predictor]), 1 << 30, len(pixels)) as pool:
         started = time.perf_counter()
         for call in [pool.submit([pixels], min_score) for _ in range(tiles)]:
             call.result()

@@ -1,6 +1,7 @@
 """A map from one detector's scores to the IoU that its boxes have. Plain data."""
 
 import json
+import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -10,8 +11,10 @@ from numpy.typing import NDArray
 
 from rsdet.errors import ModelError
 from rsdet.support.files import staged
+from rsdet.support.redaction import cause_of, display_name
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 lacks the last three fields
+_QUANTILES = 41
 _RAW_SHARE = 1e-3  # of the raw score, to keep in order the boxes that a flat stretch would tie
 
 
@@ -21,8 +24,11 @@ class Calibration:
 
     scores: tuple[float, ...]
     ious: tuple[float, ...]
-    detector: str = ""
+    detector: str = ""  # how it was run, in words
     fitted_on: str = ""
+    made_for: str = ""  # the name of the model, or of its saved results
+    weights: str = ""  # their digest, where it is known
+    quantiles: tuple[float, ...] = ()  # of the raw scores, by which results that name no weights are told apart
 
     def __post_init__(self) -> None:
         scores, ious = np.array([self.scores, self.ious], float)
@@ -31,23 +37,42 @@ class Calibration:
             raise ValueError("its scores must rise, and its IoUs rise from 0 to at most 1")
 
     @classmethod
-    def fit(cls, scores: NDArray[np.float64], ious: NDArray[np.float64], detector: str, fitted_on: str) -> Self:
+    def fit(
+        cls,
+        scores: NDArray[np.float64],
+        ious: NDArray[np.float64],
+        detector: str,
+        fitted_on: str,
+        made_for: str = "",
+        weights: str = "",
+    ) -> Self:
         """By isotonic regression."""
         from scipy.optimize import isotonic_regression  # slow to import
 
         distinct, index, counts = np.unique(scores, return_inverse=True, return_counts=True)
         fitted = isotonic_regression(np.bincount(index, ious) / counts, weights=counts)
         ends = np.unique([*fitted.blocks[:-1], *(fitted.blocks[1:] - 1)])
-        return cls(
-            tuple(distinct[ends].tolist()), tuple(fitted.x[ends].clip(0, 1).round(6).tolist()), detector, fitted_on
-        )
+        points = tuple(distinct[ends].tolist()), tuple(fitted.x[ends].clip(0, 1).round(6).tolist())
+        quantiles = tuple(np.quantile(scores, np.linspace(0, 1, _QUANTILES)).round(4).tolist())
+        return cls(*points, detector, fitted_on, made_for, weights, quantiles)
 
     def __call__(self, scores: NDArray[np.float64]) -> NDArray[np.float64]:
         return (1 - _RAW_SHARE) * np.interp(scores, self.scores, self.ious) + _RAW_SHARE * scores.clip(0, 1)
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
-        return cls(tuple(values["scores"]), tuple(values["ious"]), str(values["detector"]), str(values["fitted_on"]))
+        detector = str(values["detector"])
+        # Version 1 has the name only at the start of the description.
+        made_for = values.get("made_for", re.split(r" in (?:auto|fp32|bf16|fp16|int8); ", detector)[0])
+        return cls(
+            tuple(values["scores"]),
+            tuple(values["ious"]),
+            detector,
+            str(values["fitted_on"]),
+            str(made_for),
+            str(values.get("weights", "")),
+            tuple(map(float, values.get("quantiles", ()))),
+        )
 
     def save(self, path: Path) -> None:
         with staged(path) as draft:
@@ -62,5 +87,6 @@ class Calibration:
             return cls.from_dict(values)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise ModelError(
-                f"{path} is missing or not a calibration ({error}); make one with `rsdet calibrate`."
-            ) from error
+                f"{display_name(path)} is not a readable calibration ({cause_of(error)}); check the path, or make one "
+                "with `rsdet calibrate`."
+            ) from None

@@ -20,7 +20,7 @@ def calibrate(
     aoi: options.LabelledArea = None,
     detections: options.Detections = None,
     include_trained: options.IncludeTrained = False,
-    min_score: options.LowestReported = None,
+    min_score: options.LowestScored = None,
     **inference: Any,
 ) -> None:
     """Learn what IoU a detector's scores stand for, so that it can join an ensemble.
@@ -41,7 +41,7 @@ def calibrate(
         aoi=aoi,
         detections=detections,
         include_trained=include_trained,
-        min_score=min_score,
+        min_score=options.joined(min_score),
         progress=True,
         **parsed(inference, runs_model=not detections),
     )

@@ -26,7 +26,7 @@ def eval(
     report: Annotated[Path | None, typer.Option(help="Write an HTML page with curves and pictures.")] = None,
     errors: Annotated[Path | None, typer.Option(help="Write a layer of hits, misses and false alarms.")] = None,
     submission: Annotated[Path | None, typer.Option(help="Write the DOTA or FAIR1M server's zip.")] = None,
-    min_score: options.LowestReported = None,
+    min_score: options.LowestScored = None,
     **inference: Any,
 ) -> None:
     """Score a model, or saved detections, by a benchmark's own protocol.
@@ -50,13 +50,14 @@ def eval(
         report=report,
         errors=errors,
         submission=submission,
-        min_score=min_score,
+        min_score=options.joined(min_score),
         progress=True,
         **parsed(inference, runs_model=not detections),
     )
     if summary:
         for table in (
             tables.class_table(summary),
+            tables.count_table(summary),
             tables.range_table("aspect ratio", summary["by_aspect_ratio"]),
             tables.range_table("size, px", summary["by_size_px"]),
         ):

@@ -16,10 +16,14 @@ def _flags(
     ] = None,
     calibration: options.Calibrations = None,
     uncalibrated: options.Uncalibrated = False,
+    aliases: options.Aliases = None,
     scales: Annotated[str | None, typer.Option(metavar="0.5,1,1.5", help="Run at each of these zooms.")] = None,
     flip: Annotated[bool, typer.Option("--flip", help="Run on the mirror image too.")] = False,
     merge: options.Merge = "auto",
     gsd: Annotated[float | None, typer.Option(metavar="METRES", help="Ground resolution to run at.")] = None,
+    pixel_size: Annotated[
+        float | None, typer.Option(metavar="METRES", help="The pixel size of images without a CRS.")
+    ] = None,
     bands: options.Bands = None,
     tile: Annotated[int, typer.Option(help="Largest tile, in pixels.")] = 1024,
     overlap: options.Overlap = None,

@@ -10,7 +10,7 @@ from rsdet.errors import SettingsError
 Dataset = Annotated[
     str | None,
     typer.Option(
-        help="Layout and protocol: dota, dota1.5, dota2.0, fair1m, hrsc2016, dior-r, yolo, coco or rolabelimg. "
+        help="The label format or benchmark, such as dota1.5, hrsc2016, yolo, coco, cvat or voc. "
         "Recognised when left out."
     ),
 ]
@@ -24,10 +24,20 @@ Detections = Annotated[
 IncludeTrained = Annotated[
     bool, typer.Option("--include-trained", help="Also use scenes that the model was trained on.")
 ]
-LowestReported = Annotated[
-    float | None, typer.Option(help="Lowest score to use. [default: 0.05 from a model; all saved]")
+LowestScored = Annotated[
+    list[str] | None,
+    typer.Option(metavar="SCORE|CLASS=SCORE", help="Lowest score to use. [default: 0.05 from a model; all saved]"),
 ]
-Calibrations = Annotated[list[str] | None, typer.Option(metavar="FILE", help="One for each member, in their order.")]
+MinScore = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="SCORE|CLASS=SCORE", help="Lowest score to keep, as in 0.4,ship=0.6. [default: the model's own, or 0.3]"
+    ),
+]
+Aliases = Annotated[
+    list[str] | None, typer.Option("--alias", "--aliases", metavar="OLD=NEW", help="Rename a class, as in boat=ship.")
+]
+Calibrations = Annotated[list[str] | None, typer.Option(metavar="FILE", help="One for each member.")]
 Uncalibrated = Annotated[bool, typer.Option("--uncalibrated", help="Pool an ensemble's raw scores.")]
 Merge = Annotated[
     str, typer.Option(help="How to merge boxes: nms, vote, or auto (vote across scales, NMS across models).")
@@ -38,6 +48,11 @@ Overlap = Annotated[
     int | None, typer.Option(help="Pixels that neighbouring tiles share. [default: 200 for tiles of 1024]")
 ]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda (every GPU), cuda:N or mps.")]
+
+
+def joined(values: list[str] | None) -> str | None:
+    """A flag that is repeated says the same as one with commas."""
+    return ",".join(values) if values else None
 
 
 def listed[T](text: str | None, kind: Callable[[str], T], flag: str) -> tuple[T, ...] | None:

@@ -2,27 +2,35 @@
 
 import hashlib
 import itertools
+import logging
 import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, Protocol, runtime_checkable
 
 import cv2
 import numpy as np
 import torch
+from torch import nn
 
 from rsdet.checkpoints.info import ModelInfo
 from rsdet.checkpoints.model_file import Model
 from rsdet.detection.forward import predict_batch
-from rsdet.errors import SettingsError
+from rsdet.errors import ModelError, SettingsError
 from rsdet.geometry.detections import Detections
 from rsdet.models.architectures import Network
 from rsdet.models.optimize.fold import optimize_for_inference
 from rsdet.models.rtmdet import Rtmdet
-from rsdet.support.hardware import check_precision, choose_device, choose_precision, float_type
+from rsdet.support.hardware import check_precision, choose_device, choose_precision, float_type, is_out_of_memory
 from rsdet.support.image_ops import Pixels, resize
+
+log = logging.getLogger(__name__)
+
+# The sums of the output layers' values in the batch that this thread is running.
+_output_sums: ContextVar[list[torch.Tensor]] = ContextVar("output_sums")
 
 
 @runtime_checkable
@@ -44,6 +52,7 @@ class BasePredictor(ABC):
     """What the pipeline runs. `fit_px` resizes each picture first, as the HRSC2016 and DIOR-R protocols do."""
 
     fingerprint: str
+    weights: str  # their digest, to which a calibration is bound
     # These are None for a detector that is not rsdet's, which sees to its own hardware.
     device: torch.device | None = None
     precision: str | None = None
@@ -68,7 +77,9 @@ class BasePredictor(ABC):
                 batch = [resize(pixels, int(size[0]), int(size[1]), cv2.INTER_LINEAR) for pixels in batch]
             try:
                 results += [boxes.scaled(*original / size) for boxes in self._predict(np.stack(batch), min_score)]
-            except torch.OutOfMemoryError as error:
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
                 if len(batch) == 1:
                     raise SettingsError(
                         f"{self.device} has too little memory for one tile; use a smaller --tile, or --device cpu."
@@ -87,10 +98,13 @@ class CustomPredictor(BasePredictor):
     def __init__(self, detector: TileDetector, fit_px: int | None = None) -> None:
         info = ModelInfo("custom", tuple(detector.classes), gsd_range_m=detector.gsd_range_m)
         super().__init__(getattr(detector, "name", type(detector).__name__), getattr(detector, "info", info), fit_px)
-        self.detector, self.fingerprint = detector, detector.fingerprint
+        self.detector, self.fingerprint, self.weights = detector, detector.fingerprint, detector.fingerprint
 
     def _predict(self, batch: Pixels, min_score: float) -> list[Detections]:
-        return [self.detector(pixels, min_score) for pixels in batch]
+        results = [self.detector(pixels, min_score) for pixels in batch]
+        if not all(detections.rows().isfinite().all() for detections in results):
+            raise ModelError(f"{self.name} gave a box or a score that is not finite; correct the detector.")
+        return results
 
 
 class Predictor(BasePredictor):
@@ -101,7 +115,7 @@ class Predictor(BasePredictor):
     def __init__(self, model: Model, device: str = "auto", precision: str = "auto", fit_px: int | None = None) -> None:
         super().__init__(model.name, model.info, fit_px)
         self.model, self.asked_device, self.asked_precision = model, device, check_precision(precision)
-        self._optimized: dict[torch.device, Network] = {}
+        self._optimized: dict[tuple[torch.device, str], Network] = {}
         self._optimizing = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -116,24 +130,55 @@ class Predictor(BasePredictor):
         return choose_precision(self.asked_precision, self.device)
 
     @cached_property
-    def fingerprint(self) -> str:  # type: ignore[override]
-        digest = hashlib.sha256(f"{self.info.to_json()} {self.asked_precision} {self.fit_px}".encode())
+    def weights(self) -> str:  # type: ignore[override]
+        digest = hashlib.sha256()
         for tensor in self.model.detector.state_dict().values():
             digest.update(tensor.flatten().view(torch.uint8).numpy())
         return digest.hexdigest()
+
+    @cached_property
+    def fingerprint(self) -> str:  # type: ignore[override]
+        described = f"{self.weights} {self.info.to_json()} {self.asked_precision} {self.fit_px}"
+        return hashlib.sha256(described.encode()).hexdigest()
 
     def _predict(self, batch: Pixels, min_score: float) -> list[Detections]:
         if self.fit_px and isinstance(self.model.detector, Rtmdet):  # it averages over the whole input, padding too
             padding = [(0, 0), *((0, self.fit_px - side) for side in batch.shape[1:3]), (0, 0)]
             batch = np.pad(batch, padding, constant_values=114)
-        pixels, dtype = _send(torch.from_numpy(batch), self.device), float_type(self.precision, self.device)
+        pixels, precision = _send(torch.from_numpy(batch), self.device), self.precision
+        results = self._run(pixels, precision, min_score)
+        if results is None and self.asked_precision == "auto" and precision != "fp32":
+            log.warning("%s overflows in %s, so it runs in fp32 from here on.", self.name, precision)
+            self.precision = precision = "fp32"
+            results = self._run(pixels, precision, min_score)
+        if results is None:
+            advice = "its weights are broken, so use another file" if precision == "fp32" else "use --precision fp32"
+            raise ModelError(f"{self.name} gives values that are not finite in {precision}; {advice}.")
+        return results
+
+    def _run(self, pixels: torch.Tensor, precision: str, min_score: float) -> list[Detections] | None:
+        """None if the network gave NaN or infinity. Those pass no threshold, so the tile would look empty."""
+        key, dtype = (pixels.device, precision), float_type(precision, self.device)
         with self._optimizing:
-            if (device := pixels.device) not in self._optimized:
-                self._optimized[device] = optimize_for_inference(
-                    self.model.detector, device, dtype, self.precision == "int8"
-                )
+            if key not in self._optimized:
+                network = optimize_for_inference(self.model.detector, pixels.device, dtype, precision == "int8")
+                self._optimized[key] = _watch_outputs(network)
+        _output_sums.set(sums := list[torch.Tensor]())
         with torch.inference_mode():
-            return predict_batch(self._optimized[device], self.info, pixels, dtype, min_score)
+            results = predict_batch(self._optimized[key], self.info, pixels, dtype, min_score)
+            return results if torch.stack(sums).isfinite().all() else None
+
+
+def _watch_outputs(network: Network) -> Network:
+    """Whatever goes wrong in the backbone or the pyramid reaches the layers after them, which are small."""
+
+    def note_sum(_layer: nn.Module, _inputs: object, output: torch.Tensor) -> None:
+        _output_sums.get().append(output.sum(dtype=torch.float32 if output.dtype == torch.float16 else None).float())
+
+    for name, layer in network.named_modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear) and not name.startswith(("backbone", "neck")):
+            layer.register_forward_hook(note_sum)
+    return network
 
 
 def _send(pixels: torch.Tensor, device: torch.device) -> torch.Tensor:

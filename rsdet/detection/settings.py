@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from rsdet.classes import Aliases
+from rsdet.detection.thresholds import MinScore, parse_min_score
 from rsdet.errors import SettingsError
 from rsdet.imagery.tiles import check_scales, check_tiling, default_overlap
 from rsdet.support.files import PathLike
@@ -20,16 +22,18 @@ _MIN_OVERLAP = 16
 
 @dataclass(frozen=True, kw_only=True)
 class InferenceSettings:
-    """Each field but `fit_px` is a keyword of the three functions, and a flag of their commands."""
+    """Each field but the last two is a keyword of the three functions, and a flag of their commands."""
 
     model: ModelSource | Sequence[ModelSource] = None  # several are an ensemble
-    min_score: float | None = None
+    min_score: MinScore = None
+    aliases: Aliases = None
     calibration: PathLike | Sequence[PathLike] | None = None  # one for each model
     uncalibrated: bool = False
     scales: Sequence[float] | None = None
     flip: bool = False
     merge: str = "auto"
     gsd: float | None = None
+    pixel_size: float | None = None  # in metres, for rasters without a CRS
     bands: Sequence[int] | None = None
     tile: int = 1024
     overlap: int | None = None
@@ -37,15 +41,16 @@ class InferenceSettings:
     precision: str = "auto"  # auto, fp32, bf16, fp16 or int8
     scheduler: str | None = None  # a Dask scheduler's address
     fit_px: int | None = None  # a benchmark's protocol resizes each whole image to fit this side
+    score_floor: float | None = None  # boxes under their threshold are found too, down to this score
 
     def __post_init__(self) -> None:
         check_tiling(self.tile, self.overlap_px, _MIN_OVERLAP)
         check_merge(self.merge)
         check_scales(self.scales or (1,))
-        if not 0 <= (self.min_score or 0) <= 1:
-            raise SettingsError(f"--min-score is {self.min_score}; give a number from 0 to 1.")
-        if self.gsd is not None and not 0 < self.gsd < math.inf:
-            raise SettingsError(f"--gsd is {self.gsd}; give a pixel size in metres, above 0.")
+        parse_min_score(self.min_score)
+        for flag, metres in (("--gsd", self.gsd), ("--pixel-size", self.pixel_size)):
+            if metres is not None and not 0 < metres < math.inf:
+                raise SettingsError(f"{flag} is {metres}; give a pixel size in metres, above 0.")
         if self.fit_px and self.scales:
             raise SettingsError(f"This benchmark resizes every image to fit {self.fit_px} pixels; leave --scales out.")
 

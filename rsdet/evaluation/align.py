@@ -3,29 +3,49 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import unquote
 
 import numpy as np
 import shapely
 from numpy.typing import NDArray
 
-from rsdet.datasets.labelled import LabelledScene, Skipped, TilePlace, tile_place
+from rsdet.datasets.labelled import LabelledScene, TilePlace, tile_place
 from rsdet.errors import LabelError
-from rsdet.evaluation.results import Results, SavedResults, read_saved
+from rsdet.evaluation.results import Results, SavedResults
 from rsdet.imagery.ground import PIXELS_AS_MAP
 from rsdet.imagery.sources import scene_stem
-from rsdet.support.files import PathLike
+from rsdet.support.redaction import display_name
+from rsdet.support.skipped import Skipped
 
 
-def read_results(source: PathLike, scenes: Sequence[LabelledScene], skipped: Skipped) -> Results:
+class _Part(NamedTuple):
+    """What a result may name: a scene, or one sheet of a mosaic."""
+
+    number: int
+    scene: LabelledScene  # under the sheet's name
+    origin: tuple[float, float]
+
+
+def _with_sheets(scenes: Sequence[LabelledScene]) -> list[_Part]:
+    parts = []
+    for number, scene in enumerate(scenes):
+        sheets = {scene_stem(name): outline.bounds[:2] for name, outline in scene.sheets.items()}
+        parts += [_Part(number, replace(scene, name=name), at) for name, at in ({scene.name: (0, 0)} | sheets).items()]
+    return parts
+
+
+def align_results(saved: SavedResults, scenes: Sequence[LabelledScene], skipped: Skipped) -> Results:
     """Results on the tiles of a scene are moved into it and merged."""
-    saved = read_saved(source, skipped)
-    names, found = saved.names, saved.found
-    if names == [""]:
+    source, names, found = saved.source, saved.names, saved.found
+    if "" in names:  # as for a box that was drawn by hand
         if len(scenes) > 1:
-            raise LabelError(f"{source} does not say which scene each feature is in; add a `scene` field.")
-        names = [scenes[0].name]
-    index, tiles = _match_names(names, scenes, source)
+            raise LabelError(f"{source} does not say which scene every feature is in; fill in a `scene` field.")
+        names = [name or scenes[0].name for name in names]
+    parts = _with_sheets(scenes)
+    part_of, tiles = _match_names(names, [part.scene for part in parts], source)
+    index = np.array([*(part.number for part in parts), -1])[part_of]
     if names and (index < 0).all():
         raise LabelError(
             f"{source} names scenes such as {names[0]}, and the labels such as {scenes[0].name}, with none in "
@@ -35,10 +55,9 @@ def read_results(source: PathLike, scenes: Sequence[LabelledScene], skipped: Ski
     skipped.add(
         "scenes with detections and no labels", *(f"{names[i]} ({counts[i]:,})" for i in np.flatnonzero(index < 0))
     )
-    members = np.split(np.argsort(found.scene, kind="stable"), counts.cumsum())
-    for scene, tile, own in zip(index, tiles, members, strict=False):
-        if scene >= 0:
-            found.quads[own] = _to_pixels(found.quads[own], saved, scenes[scene], tile)
+    for part, tile, chosen in zip(part_of, tiles, found.by_scene(len(names)), strict=True):
+        if part >= 0:
+            found.quads[chosen] = _to_pixels(found.quads[chosen], saved, parts[part], tile)
     view = found.scene[index[found.scene] >= 0]
     found = replace(found, scene=index[found.scene]).keep(index[found.scene] >= 0)
     return found.keep(_merge(found, view)) if any(tiles) else found
@@ -58,15 +77,21 @@ def whole_scenes(found: Results, scenes: Sequence[LabelledScene]) -> tuple[Resul
 
 
 def _match_names(
-    names: Sequence[str], scenes: Sequence[LabelledScene], source: PathLike
+    names: Sequence[str], scenes: Sequence[LabelledScene], source: str
 ) -> tuple[NDArray[np.intp], list[TilePlace | None]]:
     """Each name's scene or -1, and its place in that scene if it names a tile."""
     known = {unquote(scene.name).casefold(): index for index, scene in enumerate(scenes)}
+    known |= {scene.name.casefold(): index for index, scene in enumerate(scenes)}
 
     def find(stem: str) -> int:
         return known.get(stem.casefold(), known.get(stem.rpartition("/")[2].casefold(), -1))
 
-    stems = [name if name.casefold() in known else scene_stem(name) for name in names]
+    def stem_of(name: str) -> str:
+        """A name may hold a % of its own, or be percent-encoded."""
+        plain = name.rpartition(".")[0] if scene_stem(name) != unquote(name) else name
+        return next((stem for stem in (name, plain) if stem.casefold() in known), scene_stem(name))
+
+    stems = list(map(stem_of, names))
     tiles = [None if find(stem) >= 0 else tile_place(stem) for stem in stems]
     stems = [tile.scene if tile else stem for stem, tile in zip(stems, tiles, strict=True)]
     index = np.array([find(stem) for stem in stems], int)
@@ -78,7 +103,7 @@ def _match_names(
     for scene, rivals in claims.items():
         if len(rivals) > 1:
             image = scenes[scene].image
-            path = image.absolute().with_suffix("").as_posix().casefold() if image else ""
+            path = Path(display_name(image)).absolute().with_suffix("").as_posix().casefold() if image else ""
             if not (right := [stem for stem in rivals if path.endswith(f"/{stem}")]):
                 raise LabelError(
                     f"{source} has {' and '.join(sorted(rivals))}, which could each be {scenes[scene].name}; keep one."
@@ -88,8 +113,9 @@ def _match_names(
 
 
 def _to_pixels(
-    on_map: NDArray[np.float64], saved: SavedResults, scene: LabelledScene, tile: TilePlace | None
+    on_map: NDArray[np.float64], saved: SavedResults, part: _Part, tile: TilePlace | None
 ) -> NDArray[np.float64]:
+    scene = part.scene
     if saved.is_layer and scene.image and (saved.crs or not tile):
         from rsdet.datasets.layers import to_raster_pixels  # GeoPandas is slow to import
         from rsdet.imagery.scene import Scene
@@ -101,7 +127,8 @@ def _to_pixels(
         raise LabelError(
             f"{saved.source} is on the map and the labels are in pixels; put the image of {scene.name} with them."
         )
-    return (on_map * PIXELS_AS_MAP + tile.origin) / tile.scale if tile else on_map * PIXELS_AS_MAP
+    pixels = on_map * PIXELS_AS_MAP
+    return np.asarray(((pixels + tile.origin) / tile.scale if tile else pixels) + part.origin)
 
 
 def _merge(found: Results, view: NDArray[np.intp]) -> NDArray[np.intp]:
@@ -114,5 +141,7 @@ def _merge(found: Results, view: NDArray[np.intp]) -> NDArray[np.intp]:
     from rsdet.geometry.detections import Detections
 
     everything = Detections(boxes_around(found.quads), torch.from_numpy(found.score), torch.from_numpy(found.label))
-    by_scene = torch.from_numpy(found.scene).argsort(stable=True).split(np.bincount(found.scene).tolist())
-    return torch.cat([own[drop_repeats(everything[own], torch.from_numpy(view)[own])] for own in by_scene]).numpy()
+    by_scene = map(torch.from_numpy, found.by_scene(int(found.scene.max()) + 1))
+    return torch.cat(
+        [chosen[drop_repeats(everything[chosen], torch.from_numpy(view)[chosen])] for chosen in by_scene]
+    ).numpy()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +11,12 @@ from rsdet.datasets.labelled import LabelledScene
 from rsdet.errors import OutputError
 from rsdet.evaluation.matching import best_overlaps
 from rsdet.evaluation.metrics import HIT, IGNORED, Scores
+from rsdet.evaluation.results import indices_by_group
 from rsdet.imagery.ground import PIXELS_AS_MAP
 from rsdet.imagery.scene import Scene
+
+if TYPE_CHECKING:
+    from rsdet.outputs.provenance import Provenance
 
 
 def confusion_matrix(scores: Scores) -> NDArray[np.intp]:
@@ -33,7 +38,7 @@ def confusion_matrix(scores: Scores) -> NDArray[np.intp]:
     return matrix
 
 
-def write_errors(path: Path, scores: Scores, scenes: Sequence[LabelledScene]) -> None:
+def write_errors(path: Path, scores: Scores, scenes: Sequence[LabelledScene], provenance: Provenance) -> None:
     """Hits and false alarms have the detection's shape, and misses the label's."""
     from rsdet.outputs.features import combine, features  # GeoPandas is slow to import
     from rsdet.outputs.layers import write_layer
@@ -53,15 +58,15 @@ def write_errors(path: Path, scores: Scores, scenes: Sequence[LabelledScene]) ->
         np.concatenate([found.scene, truth.scene[missed]]),
     )
     layers = []
-    for index, scene in enumerate(scenes):
-        own, ground = scene_of == index, None
+    for scene, in_scene in zip(scenes, indices_by_group(scene_of, len(scenes)), strict=True):
+        ground = None
         if scene.image:
             with Scene(str(scene.image)) as raster:
                 ground = raster.ground
-        on_map = ground.to_map(quads[own]) if ground else quads[own] * PIXELS_AS_MAP
-        layers.append(features(on_map, {name: values[own] for name, values in table.items()}, scene.name, ground))
+        on_map = ground.to_map(quads[in_scene]) if ground else quads[in_scene] * PIXELS_AS_MAP
+        layers.append(features(on_map, {name: values[in_scene] for name, values in table.items()}, scene.name, ground))
     if len({layer.crs is None for layer in layers}) > 1:
         raise OutputError(
             f"{path} cannot hold both scenes that are on the map and scenes that are not; score them apart."
         )
-    write_layer(combine(layers), path)
+    write_layer(provenance.attach(combine(layers)), path)

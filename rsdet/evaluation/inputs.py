@@ -3,22 +3,29 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import msgspec
 import numpy as np
 import shapely
 
 from rsdet.checkpoints.catalogue import catalogue
-from rsdet.classes import ClassList
+from rsdet.classes import ClassAliases, ClassList
 from rsdet.datasets.labelled import Dataset, LabelledScene
 from rsdet.datasets.layouts import LAYOUTS
-from rsdet.datasets.loading import LABELLED_THROUGHOUT, LabelSource, default_location
+from rsdet.datasets.loading import LabelSource, default_location
 from rsdet.detection.settings import InferenceSettings
+from rsdet.detection.thresholds import OTHER_CLASSES, class_thresholds, parse_min_score
 from rsdet.errors import LabelError, SettingsError
-from rsdet.evaluation.align import read_results
-from rsdet.evaluation.matching import GroundTruth
-from rsdet.evaluation.results import Results
+from rsdet.evaluation.align import align_results
+from rsdet.evaluation.coverage import PARTLY_LABELLED, on_unlabelled_ground
+from rsdet.evaluation.matching import GroundTruth, without_angles
+from rsdet.evaluation.results import Results, read_saved
 from rsdet.support.files import PathLike, as_list
+from rsdet.support.redaction import display_name
+
+if TYPE_CHECKING:
+    from rsdet.detection.pipeline import InferencePipeline
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +33,7 @@ LOWEST_SCORE = 0.05  # the papers'
 
 
 class EvalInputs(NamedTuple):
-    """Detections and objects with the same scene and class numbers."""
+    """Detections and ground truth with the same scene and class numbers."""
 
     scenes: list[LabelledScene]
     found: Results
@@ -39,8 +46,13 @@ class Predictions:
     scenes: list[LabelledScene]
     found: Results
     description: str
-    known_classes: Sequence[str] | None = None  # saved results do not say
+    known_classes: Sequence[str] | None = None  # other programs' saved results do not say
     trained_on: list[str] = field(default_factory=list)
+    # For provenance, and to bind a calibration.
+    models: Sequence[dict[str, Any]] = ()
+    settings: dict[str, Any] = field(default_factory=dict)
+    name: str = ""
+    weights: str = ""
 
     def of_classes(self, wanted: Sequence[str] | None) -> Results:
         if not wanted:
@@ -55,87 +67,104 @@ class Predictions:
         scenes = self.scenes if include_trained else _without(self.scenes, set(self.trained_on))
         position = {id(scene): index for index, scene in enumerate(scenes)}
         index = np.array([position.get(id(scene), -1) for scene in self.scenes])[self.found.scene]
-        for number, scene in enumerate(scenes):
-            if scene.area is not None:
-                own = np.flatnonzero(index == number)
-                index[own[~shapely.intersects_xy(scene.area, *self.found.quads[own].mean(1).T)]] = -1
         scored, not_scored = _scored_classes(source, scenes, self, classes)
         label = np.array([scored.find(name) for name in self.found.classes], int)[self.found.label]
         found = replace(self.found, classes=scored.names, scene=index, label=label).keep((index >= 0) & (label >= 0))
-        return EvalInputs(scenes, found, GroundTruth.of(scenes, scored, LAYOUTS[source.layout]), not_scored)
+        found, truth = without_angles(found, GroundTruth.of(scenes, scored, LAYOUTS[source.layout]), source)
+        centres, counted = found.quads.mean(1), np.ones(len(found.score), bool)
+        for scene, chosen in zip(scenes, found.by_scene(len(scenes)), strict=True):
+            if scene.area is not None:
+                counted[chosen] = shapely.intersects_xy(scene.area, *centres[chosen].T)
+        found = found.keep(counted)
+        if source.layout != "layer":
+            return EvalInputs(scenes, found, truth, not_scored)
+        # Datasets label whole images. A layer often covers part of its raster, unless an area states that part.
+        without_area = {scene.name for scene in source.scenes if scene.area is None}
+        left_out = on_unlabelled_ground(found, truth, [scene.name in without_area for scene in scenes])
+        source.skipped.add(PARTLY_LABELLED, *(scenes[number].name for number in np.unique(found.scene[left_out])))
+        return EvalInputs(scenes, found.keep(~left_out), truth, not_scored)
 
 
 def load_labels(
     data: PathLike | Sequence[PathLike] | None, source: LabelSource, split: str | None, prefer_test: bool = False
 ) -> Dataset:
     paths = as_list(data) if data else [default_location(source.dataset)]
-    if len(paths) > 1 and not source.labels:
+    if len(paths) > 1 and not source.is_layer:
         raise SettingsError("Scoring follows one protocol; give one dataset at a time.")
-    return source.load(
-        paths, [split] if split else ["test", "val"] if prefer_test else ["val", "test"], exact=bool(split)
-    )[0]
+    splits = [split] if split else ["test", "val"] if prefer_test else ["val", "test"]
+    return source.load(paths, splits, exact=bool(split))[0]
 
 
-def obtain_results(
-    source: Dataset,
-    detections: PathLike | None,
-    settings: InferenceSettings,
-    *,
-    run_all: bool,
-    progress: bool,
-) -> Predictions:
-    """`run_all` runs a model on the scenes that it was trained on too."""
-    min_score = settings.min_score
+def load_pipeline(
+    source: Dataset, detections: PathLike | None, settings: InferenceSettings
+) -> InferencePipeline | None:
+    """None for saved detections, which take less time to score than torch takes to import."""
     if detections:
-        if given := [name for name in ("model", "calibration", "scales", "flip", "gsd") if getattr(settings, name)]:
-            raise SettingsError(
-                f"--detections are finished results, so --{given[0]} cannot apply; give only one of them."
-            )
-        found = read_results(detections, source.scenes, source.skipped)
-        predictions = Predictions(
-            source.scenes, found if min_score is None else found.keep(found.score >= min_score), str(detections)
-        )
-    else:
-        # Here and not above, because scoring saved results takes less time than importing torch.
-        from rsdet.datasets.holdout import near_its_labels
-        from rsdet.datasets.leakage import TrainingScenes
-        from rsdet.detection.pipeline import InferencePipeline
-        from rsdet.evaluation.predictions import predict_scenes
-
-        min_score, fit_px = LOWEST_SCORE if min_score is None else min_score, LAYOUTS[source.layout].fit_px
-        pipeline, scenes = (
-            InferencePipeline(replace(settings, min_score=min_score, fit_px=fit_px)),
-            source.with_images(),
-        )
-        for name in (member.name for member in pipeline.members):
-            if name in catalogue() and source.layout.startswith("dota") and source.split in ("train", "val"):
-                log.warning(
-                    "If these are DOTA's own scenes, %s may have been trained on them, and scores too high.", name
+        for name in ("model", "calibration", "scales", "flip", "gsd"):
+            if getattr(settings, name):
+                raise SettingsError(
+                    f"--detections are finished results, so --{name} cannot apply; give only one of them."
                 )
-        training = TrainingScenes(record for member in pipeline.members for record in member.info.training_scenes)
-        unseen = {scene.name: training.unseen_part(scene, source.split) for scene in scenes}
-        trained_on = {scene.name for scene in scenes if unseen[scene.name] is not scene}
-        if not run_all:
-            for scene in scenes:
-                if _lacks_aoi(source, scene) and scene.name in trained_on:  # scored as its training validated it
-                    unseen[scene.name] = training.unseen_part(near_its_labels(scene), source.split)
-                    log.info("Without --aoi, only the ground near the labels counts in %s.", scene.name)
-            parts = [part for scene in scenes if (part := unseen[scene.name]) and scene.name in trained_on]
-            if parts:
-                log.info("Only the ground that was not trained on counts in %s.", ", ".join(p.name for p in parts))
-            trained_on -= {part.name for part in parts}
-            scenes = _without([unseen[scene.name] or scene for scene in scenes], trained_on)
-        found = predict_scenes(scenes, pipeline, progress)
-        found = found.keep(found.score >= (settings.min_score or 0))
-        predictions = Predictions(scenes, found, str(pipeline), pipeline.classes.names, sorted(trained_on))
-    if any(_lacks_aoi(source, scene) for scene in predictions.scenes):
-        log.info(LABELLED_THROUGHOUT)
-    source.skipped.report()
-    return predictions
+        return None
+    from rsdet.detection.pipeline import InferencePipeline
+
+    floor = parse_min_score(settings.min_score).get(OTHER_CLASSES, LOWEST_SCORE)
+    return InferencePipeline(replace(settings, score_floor=floor, fit_px=LAYOUTS[source.layout].fit_px))
 
 
-def _lacks_aoi(source: Dataset, scene: LabelledScene) -> bool:
-    return source.layout == "layer" and scene.area is None
+def saved_predictions(source: Dataset, detections: PathLike, settings: InferenceSettings) -> Predictions:
+    saved, aliases = read_saved(detections, source.skipped), ClassAliases(settings.aliases)
+    found, provenance = align_results(saved, source.scenes, source.skipped), saved.provenance
+    looked_for = provenance.classes if provenance else ()
+    classes = ClassList(map(aliases, [*found.classes, *looked_for]))
+    label = np.array([classes.find(aliases(name)) for name in found.classes], int)[found.label]
+    found = _above_stated_scores(replace(found, classes=classes.names, label=label), settings)
+    models = msgspec.to_builtins(provenance.models) if provenance else []
+    known_classes = classes.names if looked_for else None
+    recorded = dict(provenance.settings) if provenance else {}
+    return Predictions(
+        source.scenes, found, saved.source, known_classes, [], models, recorded, saved.source, saved.weights
+    )
+
+
+def model_predictions(source: Dataset, pipeline: InferencePipeline, *, run_all: bool, progress: bool) -> Predictions:
+    """`run_all` runs the models on the ground that they were trained on too."""
+    from rsdet.datasets.leakage import TrainingScenes
+    from rsdet.evaluation.predictions import predict_scenes
+
+    scenes, members = source.with_images(), pipeline.members
+    published = [member.name for member in members if member.name in catalogue()]
+    if published and source.layout.startswith("dota"):
+        if not pipeline.settings.gsd:  # their papers' protocol takes DOTA's pixels as they are
+            scenes = [replace(scene, gsd_m=None) for scene in scenes]
+        for name in published if source.split in ("train", "val") else ():
+            log.warning("If these are DOTA's own scenes, %s may have been trained on them, and scores too high.", name)
+    training = TrainingScenes(record for member in members for record in member.info.training_scenes)
+    unseen = [training.unseen_part(scene, source.split) for scene in scenes]
+    trained_on = {scene.name for scene, part in zip(scenes, unseen, strict=True) if part is not scene}
+    if not run_all:
+        if partly := [part.name for part in unseen if part and part.name in trained_on]:
+            log.info("Only the ground that was not trained on counts in %s.", ", ".join(partly))
+        trained_on -= set(partly)
+        scenes = _without([part or scene for scene, part in zip(scenes, unseen, strict=True)], trained_on)
+    found = _above_stated_scores(predict_scenes(scenes, pipeline, progress), pipeline.settings)
+    return Predictions(
+        scenes,
+        found,
+        str(pipeline),
+        pipeline.classes.names,
+        sorted(trained_on),
+        pipeline.model_records,
+        pipeline.settings_record,
+        members[0].name,
+        members[0].weights,
+    )
+
+
+def _above_stated_scores(found: Results, settings: InferenceSettings) -> Results:
+    stated, aliases = parse_min_score(settings.min_score), ClassAliases(settings.aliases)
+    thresholds = class_thresholds(stated, ClassList(found.classes), aliases, [-np.inf] * len(found.classes))
+    return found.keep(found.score >= np.array(thresholds)[found.label])
 
 
 def _without(scenes: list[LabelledScene], trained_on: set[str]) -> list[LabelledScene]:
@@ -177,7 +206,7 @@ def _scored_classes(
             not_scored.setdefault(reason, []).append(name)
     if not scored.names:
         raise LabelError(
-            f"{source.path} has objects of {', '.join(present.names) or 'no class'}, and none can be scored against "
-            f"{', '.join(wanted or known.names)}; check --classes, and that the names match."
+            f"{display_name(source.path)} has objects of {', '.join(present.names) or 'no class'}, and none can be "
+            f"scored against {', '.join(wanted or known.names)}; check --classes, or match names with --alias OLD=NEW."
         )
     return scored, not_scored

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 import shapely
 from numpy.typing import NDArray
 
-from rsdet.classes import ClassList
-from rsdet.datasets.labelled import LabelledScene, minimum_rectangles, outlines
+from rsdet.classes import ROUND_CLASSES, ClassList
+from rsdet.datasets.labelled import Dataset, LabelledScene, minimum_rectangles, outlines
 from rsdet.datasets.layouts import Layout
 from rsdet.evaluation.results import Results
 from rsdet.support.threads import usable_cores
@@ -43,6 +43,43 @@ class GroundTruth:
         return cls(scene_of, np.array([labels[name] for name in names], int), quads, ignored)
 
 
+def without_angles(found: Results, truth: GroundTruth, source: Dataset) -> tuple[Results, GroundTruth]:
+    """Takes out of the comparison the angles that the labels do not have.
+
+    A round object's box is turned upright. That holds for a layer's labels too, but a benchmark's are scored as drawn.
+    """
+    if source.upright or source.layout == "layer":
+        is_round = np.array([*(name in ClassList(ROUND_CLASSES) for name in found.classes), False])
+        found = replace(found, quads=_turned_upright(found.quads, is_round[found.label]))
+        truth = replace(truth, quads=_turned_upright(truth.quads, is_round[truth.label]))
+    return (replace(found, quads=_enclosing_boxes(found, truth)) if source.upright else found), truth
+
+
+def _turned_upright(quads: Quads, chosen: NDArray[np.bool_]) -> Quads:
+    """With the box's own area, and its enclosing box's proportions, as pixels may not be square."""
+    sizes = np.ptp(quads, axis=1)
+    sizes *= np.sqrt(sides(quads).prod(1) / np.maximum(sizes.prod(1), 1e-300))[:, None]
+    return np.where(chosen[:, None, None], _upright_quads(quads.mean(1), sizes), quads)
+
+
+def _enclosing_boxes(found: Results, truth: GroundTruth) -> Quads:
+    """An upright label is tight around the object, which need not reach its own box's corners, as a plane does not.
+
+    So the object's enclosing box lies between that of its box and that of the ellipse in its box. Each detection gets
+    the size in that range that is nearest to its label's.
+    """
+    centres, largest = found.quads.mean(1), np.ptp(found.quads, axis=1)
+    smallest = np.minimum(np.hypot(*np.diff(found.quads[:, :3], axis=1).swapaxes(0, 1)), largest)
+    middle = replace(found, quads=_upright_quads(centres, (smallest + largest) / 2))
+    target, sizes = best_overlaps(middle, truth, min_iou=MIN_IOU / 2)[0], largest.copy()
+    sizes[target >= 0] = np.ptp(truth.quads[target[target >= 0]], axis=1)
+    return _upright_quads(centres, sizes.clip(smallest, largest))
+
+
+def _upright_quads(centres: Quads, sizes: Quads) -> Quads:
+    return np.asarray(centres[:, None] + sizes[:, None] * np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) / 2)
+
+
 def best_overlaps(
     found: Results, truth: GroundTruth, *, same_class: bool = True, min_iou: float = MIN_IOU
 ) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
@@ -69,9 +106,9 @@ def best_overlaps(
             1 - 1e-9
         )
         detection, target = detection[possible], target[possible]
-        own = outlines(found.quads[detection])
-        shared = shapely.area(shapely.intersection(own, shapes[target]))
-        iou = shared / np.maximum(shapely.area(own) + truth_area[target] - shared, 1e-300)
+        detected = outlines(found.quads[detection])
+        shared = shapely.area(shapely.intersection(detected, shapes[target]))
+        iou = shared / np.maximum(shapely.area(detected) + truth_area[target] - shared, 1e-300)
         order = np.lexsort((-target, iou))  # the last write wins: highest IoU, then first object
         order = order[iou[order] >= min_iou]
         best[detection[order]], best_iou[detection[order]] = target[order], iou[order]

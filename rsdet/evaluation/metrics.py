@@ -22,7 +22,7 @@ _SIZE_EDGES_PX = (0, 16, 32, 96, math.inf)
 
 @dataclass(frozen=True)
 class Curve:
-    """Precision and recall after each detection, by falling score."""
+    """Precision and recall after by_class detection, by falling score."""
 
     precision: NDArray[np.float64]
     recall: NDArray[np.float64]
@@ -56,8 +56,8 @@ class Scores:
         self.classes: dict[str, dict[str, Any]] = {}
         self.thresholds = np.full(len(found.classes), math.inf)
         for label in np.flatnonzero(self.objects):
-            own, name = self._of_class[label], found.classes[label]
-            curves = [Curve.of(outcome[own], self.objects[label]) for outcome in outcomes]
+            of_class, name = self._of_class[label], found.classes[label]
+            curves = [Curve.of(outcome[of_class], self.objects[label]) for outcome in outcomes]
             by_iou = [curve.average_precision(metric) for curve in curves]
             self.curves[name] = curves[0]
             self.classes[name] = {
@@ -66,8 +66,9 @@ class Scores:
                 "ap75": by_iou[5],
                 "ap50_95": float(np.mean(by_iou)),
                 "objects": int(self.objects[label]),
-                "detections": int(own.stop - own.start),
-                **_best_threshold(curves[0], self.found.score[own][self.outcome[own] != IGNORED]),
+                "detections": int(of_class.stop - of_class.start),
+                **self._count_and_length_errors(int(label)),
+                **_best_threshold(curves[0], self.found.score[of_class][self.outcome[of_class] != IGNORED]),
             }
             if self.classes[name]["best_score"] is not None:
                 self.thresholds[label] = self.classes[name]["best_score"]
@@ -84,7 +85,7 @@ class Scores:
         aspects = [length / np.maximum(width, 1e-9) for length, width in (found_sides.T, truth_sides.T)]
         sizes = [np.sqrt(both.prod(1)) for both in (found_sides, truth_sides)]
         return {
-            **{key: float(np.mean([row[own] for row in self.classes.values()])) for key, own in keys.items()},
+            **{key: float(np.mean([row[column] for row in self.classes.values()])) for key, column in keys.items()},
             "classes": self.classes,
             "by_aspect_ratio": self._by_range(aspects[0].clip(1), aspects[1].clip(1), _ASPECT_EDGES),
             "by_size_px": self._by_range(sizes[0], sizes[1], _SIZE_EDGES_PX),
@@ -109,6 +110,20 @@ class Scores:
         hit = self.target[self.confident() & (self.outcome == HIT)]
         return np.setdiff1d(np.flatnonzero(~self.truth.ignored & (self.truth.label >= 0)), hit)
 
+    def _count_and_length_errors(self, label: int) -> dict[str, Any]:
+        """Of the detections that `detect` would report. Errors are shares of the true value, and signed if a bias."""
+        of_class, reported = self._of_class[label], self.found.reported
+        counted = (self.outcome[of_class] != IGNORED) & (True if reported is None else reported[of_class])
+        hits = counted & (self.outcome[of_class] == HIT)
+        lengths = sides(self.found.quads[of_class][hits])[:, 0]
+        errors = lengths / sides(self.truth.quads[self.target[of_class][hits]])[:, 0] - 1
+        return {
+            "count": int(counted.sum()),
+            "count_error": float(counted.sum() / self.objects[label] - 1),
+            "length_error": float(np.abs(errors).mean()) if len(errors) else None,
+            "length_bias": float(errors.mean()) if len(errors) else None,
+        }
+
     def _count(self, chosen: NDArray[np.bool_]) -> NDArray[np.intp]:
         return np.bincount(self.truth.label[chosen & (self.truth.label >= 0)], minlength=len(self.found.classes))
 
@@ -126,23 +141,23 @@ class Scores:
     def _by_range(
         self, found_value: NDArray[np.float64], truth_value: NDArray[np.float64], edges: Sequence[float]
     ) -> dict[str, dict[str, Any]]:
-        """A detection belongs where its object does or, without one, where its own shape puts it."""
+        """A detection belongs where its object does or, without one, where its of_class shape puts it."""
         value = np.where(self._passes(MIN_IOU), truth_value[self.target], found_value)
         ranges = {}
         for low, high in itertools.pairwise(edges):
             objects = self._count(~self.truth.ignored & (truth_value >= low) & (truth_value < high))
             outcome = np.where((value >= low) & (value < high), self.outcome, IGNORED)
-            each = {
+            by_class = {
                 self.found.classes[label]: Curve.of(outcome[self._of_class[label]], objects[label]).average_precision(
                     self.metric
                 )
                 for label in np.flatnonzero(objects)
             }
-            mean = float(np.mean(list(each.values()))) if each else None
+            mean = float(np.mean(list(by_class.values()))) if by_class else None
             ranges[f"{low}-{high}" if high < math.inf else f"{low}+"] = {
                 "map": mean,
                 "objects": int(objects.sum()),
-                "classes": each,
+                "classes": by_class,
             }
         return ranges
 

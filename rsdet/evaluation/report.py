@@ -1,7 +1,7 @@
 """One self-contained HTML page about an evaluation."""
 
 import base64
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,8 +34,13 @@ class _Chip(NamedTuple):
 
 
 def write_report(
-    path: Path, summary: dict[str, Any], scores: Scores, scenes: Sequence[LabelledScene], bands: Sequence[int] | None
+    path: Path,
+    summary: dict[str, Any],
+    scores: Scores,
+    scenes: Sequence[LabelledScene],
+    open_scene: Callable[[str], Scene],
 ) -> None:
+    """`open_scene` shows an image as the model saw it."""
     found, truth = scores.found, scores.truth
     has_image = np.array([scene.image is not None for scene in scenes])
     alarms = np.flatnonzero(scores.confident() & (scores.outcome == FALSE_ALARM) & has_image[found.scene])
@@ -45,7 +50,7 @@ def write_report(
     misses = _worst_of_each_class(misses, sides(truth.quads[misses]).prod(1), truth.label[misses])
 
     def chip(scene: int, label: int, quad: NDArray[np.float64], colour: tuple[int, int, int], note: str = "") -> _Chip:
-        picture = _chip_picture(scenes[scene], bands, quad, colour)
+        picture = _chip_picture(scenes[scene], open_scene, quad, colour)
         return _Chip(picture, found.classes[label] + note, scenes[scene].name)
 
     matrix = confusion_matrix(scores)
@@ -56,6 +61,7 @@ def write_report(
         percent=tables.percent,
         sentences=tables.protocol_sentences(summary),
         class_table=tables.class_table(summary),
+        count_table=tables.count_table(summary),
         curves={name: _curve_points(curve) for name, curve in scores.curves.items()},
         matrix_names=[[*found.classes, "background"][label] for label in shown],
         matrix=matrix[np.ix_(shown, shown)].tolist(),
@@ -90,9 +96,9 @@ def _curve_points(curve: Curve) -> str:
 
 
 def _chip_picture(
-    labelled: LabelledScene, bands: Sequence[int] | None, quad: NDArray[np.float64], colour: tuple[int, int, int]
+    labelled: LabelledScene, open_scene: Callable[[str], Scene], quad: NDArray[np.float64], colour: tuple[int, int, int]
 ) -> str:
-    with Scene(str(labelled.image), bands=bands) as scene:
+    with open_scene(str(labelled.image)) as scene:
         extent = np.ptp(SceneView(scene).from_raster(quad), axis=0).max()
         view = SceneView(scene, scale=_CHIP_PX / max(1.6 * extent, 64))
         size = np.minimum(_CHIP_PX, (view.width, view.height))

@@ -15,14 +15,18 @@ from numpy.typing import NDArray
 
 from rsdet.classes import ClassList
 from rsdet.datasets.formats.folders import files
-from rsdet.datasets.labelled import MAX_COORDINATE, Skipped, minimum_rectangles
+from rsdet.datasets.labelled import MAX_COORDINATE, minimum_rectangles
 from rsdet.errors import LabelError
 from rsdet.imagery.ground import PIXELS_AS_MAP
 from rsdet.support.files import PathLike
+from rsdet.support.redaction import display_name, is_remote
+from rsdet.support.skipped import Skipped
 from rsdet.support.text import decode, is_number, read_bytes, records
 
 if TYPE_CHECKING:
     from pyproj import CRS
+
+    from rsdet.outputs.provenance import Provenance
 
 MAX_UNPACKED_BYTES = 4 << 30
 _TASK1 = re.compile(r"task1_(.+)\.txt", re.IGNORECASE)
@@ -38,29 +42,50 @@ class Results:
     label: NDArray[np.intp]  # into `classes`
     score: NDArray[np.float64]
     quads: NDArray[np.float64]
+    reported: NDArray[np.bool_] | None = None  # those that `detect` would write, if not all
 
     def keep(self, chosen: NDArray[Any]) -> Self:
-        return replace(self, **{name: getattr(self, name)[chosen] for name in ("scene", "label", "score", "quads")})
+        columns = {name: getattr(self, name) for name in ("scene", "label", "score", "quads", "reported")}
+        return replace(self, **{name: values[chosen] for name, values in columns.items() if values is not None})
+
+    def by_scene(self, scenes: int) -> list[NDArray[np.intp]]:
+        """The indices of each scene's detections."""
+        return indices_by_group(self.scene, scenes)
+
+
+def indices_by_group(group: NDArray[np.intp], groups: int) -> list[NDArray[np.intp]]:
+    return np.split(np.argsort(group, kind="stable"), np.bincount(group, minlength=groups).cumsum())[:groups]
 
 
 class SavedResults(NamedTuple):
     """Results as a file has them: `found.scene` counts through `names`, and quads are map coordinates."""
 
-    source: PathLike
+    source: str  # as messages name it
     names: list[str]
     found: Results
     crs: CRS | None
     is_layer: bool
-    pixel_size: float = 1  # in map units, for a layer that was placed by a world file alone
+    provenance: Provenance | None = None
+    at_edge: NDArray[np.bool_] | None = None
+    # For a layer without a CRS: the unit of its sizes, and how many of those one map unit is.
+    size_unit: tuple[str, float] = ("px", 1)
+
+    @property
+    def weights(self) -> str:
+        """The digest of the weights that gave these scores, if they are one model's raw scores and that is recorded."""
+        settings = self.provenance.settings if self.provenance else {}
+        return "" if settings.get("calibrated") else " ".join(settings.get("weights", ()))
 
 
 def read_saved(source: PathLike, skipped: Skipped) -> SavedResults:
     """From a folder or zip of Task1 files, one such file, or a layer with `class` and `score`."""
     path = Path(source)
     if not path.is_dir() and path.suffix.lower() not in (".zip", ".txt"):
-        return _read_layer(source)
+        return _read_layer(source, skipped)
+    if is_remote(source):
+        raise LabelError(f"{display_name(source)} is an address; download the results, and give the file.")
     names, found = _read_task1(path, skipped)
-    return SavedResults(source, names, replace(found, quads=found.quads * PIXELS_AS_MAP), None, is_layer=False)
+    return SavedResults(str(source), names, replace(found, quads=found.quads * PIXELS_AS_MAP), None, is_layer=False)
 
 
 def _task1_texts(path: Path) -> Iterator[tuple[str, str, str]]:
@@ -105,7 +130,8 @@ def _parse_task1(text: str, source: str, skipped: Skipped) -> tuple[list[str], N
         try:  # nearly every file is plain, and NumPy reads those ten times faster
             table = np.loadtxt(text.splitlines(), [("image", object), ("numbers", float, 9)], comments=None, ndmin=1)
             if (np.abs(table["numbers"]) < MAX_COORDINATE).all():
-                return table["image"].tolist(), table["numbers"]
+                names = table["image"].tolist()
+                return list(map(unquote, names)) if "%" in text else names, table["numbers"]
         except ValueError:
             pass
     names, numbers = [], []
@@ -119,34 +145,52 @@ def _parse_task1(text: str, source: str, skipped: Skipped) -> tuple[list[str], N
     return names, np.array(numbers, float).reshape(-1, 9)
 
 
-def _read_layer(source: PathLike) -> SavedResults:
+def _read_layer(source: PathLike, skipped: Skipped) -> SavedResults:
     from rsdet.datasets.layers import column, read_layer  # GeoPandas is slow to import
+    from rsdet.outputs.layers import read_provenance
 
-    layer = read_layer(source)
-    length_px = column(layer, "length_px")
-    crs = layer.crs if length_px is None else None  # GDAL takes any GeoJSON to be in degrees
+    layer, name = read_layer(source), display_name(source)
+    provenance = None if is_remote(source) else read_provenance(source)
+    off_the_map = provenance and provenance.scenes and not any(scene.crs for scene in provenance.scenes)
+    # GDAL takes any GeoJSON to be in degrees.
+    crs = None if off_the_map or column(layer, "length_px") is not None else layer.crs
+    numbers = np.arange(1, len(layer) + 1)
+    if (review := column(layer, "review")) is not None:
+        rejected = review.astype("string").fillna("").str.strip().str.lower().eq("rejected").to_numpy(bool)
+        skipped.add("boxes that were rejected in review", *(f"{name} feature {at}" for at in numbers[rejected]))
+        layer, numbers = layer[~rejected], numbers[~rejected]
     if layer.empty:
-        return SavedResults(
-            source, [], Results([], np.zeros(0, int), np.zeros(0, int), np.zeros(0), np.zeros((0, 4, 2))), crs, True
-        )
+        nothing = Results([], np.zeros(0, int), np.zeros(0, int), np.zeros(0), np.zeros((0, 4, 2)))
+        return SavedResults(name, [], nothing, crs, True, provenance, np.zeros(0, bool))
     names, score = column(layer, "class", "class_name", "label", "name"), column(layer, "score", "confidence", "conf")
     if names is None or score is None or score.dtype.kind not in "fi":
-        raise LabelError(f"{source} needs the fields `class` and `score`, a number; rename or add them.")
-    for number in np.flatnonzero(names.isna() | score.isna() | layer.geometry.isna() | layer.geometry.is_empty)[:1]:
-        raise LabelError(f"{source} feature {number + 1} lacks its class, score or shape; correct or delete it.")
+        raise LabelError(f"{name} needs the fields `class` and `score`, a number; rename or add them.")
+    incomplete = names.isna() | ~np.isfinite(score) | layer.geometry.isna() | layer.geometry.is_empty
+    for number in numbers[incomplete][:1]:
+        raise LabelError(f"{name} feature {number} lacks its class, score or shape; correct or delete it.")
     scene = column(layer, "scene")
-    images, image_of = np.unique(np.full(len(layer), "") if scene is None else scene.to_numpy(str), return_inverse=True)
-    shapes = layer.geometry.to_numpy().copy()
+    scene_names = np.full(len(layer), "") if scene is None else scene.astype("string").fillna("").to_numpy(object)
+    images, image_of = np.unique(scene_names, return_inverse=True)
+    quads = _layer_quads(layer.geometry.to_numpy().copy(), crs)
+    classes = ClassList()
+    label = np.array([classes.add(str(class_name)) for class_name in names], int)
+    results = Results(classes.names, image_of, label, score.to_numpy(float), quads)
+    at_edge = column(layer, "at_edge")
+    flags = at_edge.fillna(False).to_numpy(bool) if at_edge is not None and at_edge.dtype.kind in "bi" else None
+    saved = SavedResults(name, images.tolist(), results, crs, True, provenance, flags)
+    for unit in ("px", "m") if crs is None else ():
+        lengths = column(layer, f"length_{unit}")
+        if lengths is not None and lengths.dtype.kind in "fi" and lengths.sum():
+            in_map_units = np.linalg.norm(np.diff(quads[:, :3], axis=1), axis=2).max(1)
+            return saved._replace(size_unit=(unit, float(lengths.sum() / in_map_units.sum())))
+    return saved
+
+
+def _layer_quads(shapes: NDArray[np.object_], crs: CRS | None) -> NDArray[np.float64]:
     if crs and crs.is_geographic:  # GeoJSON cuts a box at the antimeridian
         cut = np.ptp(shapely.bounds(shapes)[:, ::2], axis=1) > 180
         shapes[cut] = shapely.transform(shapes[cut], lambda points: points + (points < 0) * (360, 0))
     quads = minimum_rectangles(shapes)
     four_sided = shapely.get_num_coordinates(shapes) == 5
     quads[four_sided] = shapely.get_coordinates(shapes[four_sided]).reshape(-1, 5, 2)[:, :4]
-    classes = ClassList()
-    label = np.array([classes.add(str(name)) for name in names], int)
-    found = Results(classes.names, image_of, label, score.to_numpy(float), quads)
-    if length_px is None or not length_px.sum():
-        return SavedResults(source, images.tolist(), found, crs, True)
-    lengths = np.linalg.norm(np.diff(quads[:, :3], axis=1), axis=2).max(1)
-    return SavedResults(source, images.tolist(), found, crs, True, float(lengths.sum() / length_px.sum()))
+    return quads

@@ -21,26 +21,30 @@ from rsdet.support.files import file_name_part, staged
 
 log = logging.getLogger(__name__)
 
+SUBMISSION_MARK = b"rsdet"  # the archive's comment
+
 
 def write_submission(path: Path, found: Results, scenes: Sequence[LabelledScene], layout: Layout) -> None:
-    """Classes are spelt as the benchmark spells them, and each has its file even if nothing was found."""
+    """Classes are spelt as the benchmark spells them, and item has its file even if nothing was found."""
     classes = ClassList(layout.classes)
     label = np.array([classes.add(name) for name in found.classes], int)[found.label]
     log.info("%s is to hold %s boxes in %s scenes.", path, f"{len(label):,}", f"{len(scenes):,}")
     with staged(path) as draft, zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.comment = SUBMISSION_MARK
         if layout.name == "fair1m":
-            for index, scene in enumerate(scenes):
-                own = found.scene == index
+            for scene, in_scene in zip(scenes, found.by_scene(len(scenes)), strict=True):
                 number = re.sub(r"^(?:P0*|[tv]_)(?=\d+$)", "", scene.name)
-                names = [classes.names[each] for each in label[own]]
+                names = [classes.names[at] for at in label[in_scene]]
                 archive.writestr(
-                    f"test/{file_name_part(number)}.xml", _fair1m_xml(number, scene, found.keep(own), names)
+                    f"test/{file_name_part(number)}.xml", _fair1m_xml(number, scene, found.keep(in_scene), names)
                 )
             return
         images = [re.sub(r"[\s%]", lambda match: quote(match[0]), scene.name) for scene in scenes]
         for index, name in enumerate(classes.names):
-            own = found.keep(label == index)
-            rows = zip(own.scene.tolist(), own.score.tolist(), own.quads.reshape(-1, 8).tolist(), strict=True)
+            of_class = found.keep(label == index)
+            rows = zip(
+                of_class.scene.tolist(), of_class.score.tolist(), of_class.quads.reshape(-1, 8).tolist(), strict=True
+            )
             lines = (f"{images[scene]} {score:.6g}{' %.2f' * 8 % tuple(quad)}\n" for scene, score, quad in rows)
             archive.writestr(f"Task1_{file_name_part(name)}.txt", "".join(lines))
 
@@ -79,5 +83,5 @@ def _element(tag: str, content: Any) -> ElementTree.Element:
         element.text = str(content)
         return element
     for name, value in content.items():
-        element.extend([_element(name, each) for each in (value if isinstance(value, list) else [value])])
+        element.extend([_element(name, item) for item in (value if isinstance(value, list) else [value])])
     return element

@@ -26,6 +26,21 @@ def class_table(summary: dict[str, Any]) -> Table:
     return ["class", "objects", *_AP_COLUMNS.values(), "precision", "recall", "at score"], rows, means
 
 
+def count_table(summary: dict[str, Any]) -> Table:
+    rows = [
+        [
+            name,
+            f"{row['objects']:,}",
+            f"{row['count']:,}",
+            f"{row['count_error']:+.1%}",
+            "-" if row["length_error"] is None else f"{row['length_error']:.1%}",
+            "-" if row["length_bias"] is None else f"{row['length_bias']:+.1%}",
+        ]
+        for name, row in summary["classes"].items()
+    ]
+    return ["class", "objects", "counted", "count error", "length error", "length bias"], rows, None
+
+
 def range_table(title: str, ranges: dict[str, Any]) -> Table:
     rows = [[name, f"{row['objects']:,}", percent(row["map"])] for name, row in ranges.items()]
     return [title, "objects", "mAP50"], rows, None
@@ -43,5 +58,10 @@ def protocol_sentences(summary: dict[str, Any]) -> list[str]:
     if summary["trained_on"]:
         verb = "Scored, though" if protocol["includes_training_scenes"] else "Left out, because"
         sentences.append(f"{verb} the model was trained on them: {len(summary['trained_on']):,} scenes.")
+    if summary["partly_labelled"]:
+        sentences.append(
+            f"Labelled only in part: {', '.join(summary['partly_labelled'])}. Ground that has many confident "
+            "detections and no labels is not scored; give --aoi to say where the labels are complete."
+        )
     sentences += [f"Not scored, as {reason}: {', '.join(names)}." for reason, names in summary["not_scored"].items()]
     return sentences

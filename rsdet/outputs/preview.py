@@ -15,7 +15,7 @@ from PIL.PngImagePlugin import PngInfo
 from rsdet.errors import OutputError
 from rsdet.imagery.ground import Points
 from rsdet.imagery.tiles import Tile
-from rsdet.outputs.colours import Colour, class_colours
+from rsdet.outputs.colours import Colour
 from rsdet.outputs.provenance import KEY, Provenance
 from rsdet.support.files import PREVIEW_MARK, staged
 from rsdet.support.image_ops import Pixels, as_rgb
@@ -124,19 +124,3 @@ def _save(picture: Image.Image, path: Path, provenance: Provenance) -> None:
 def stored_provenance(path: Path) -> str | bytes | None:
     with Image.open(path) as picture:
         return picture.info.get(KEY) or picture.info.get("comment", b"").partition(f"{PREVIEW_MARK}\n".encode())[2]
-
-
-class Preview:
-    """The preview of a scene whose provenance is not known."""
-
-    def __init__(self, tiles: Sequence[Tile]) -> None:
-        self._canvas = Canvas.over(tiles)
-        self.paste = self._canvas.paste
-
-    def save(self, path: Path, quads: Points, labels: NDArray[np.int64], classes: Sequence[str]) -> None:
-        legend = []
-        for label, (name, colour) in enumerate(class_colours(classes).items()):
-            if len(chosen := quads[labels == label]):
-                self._canvas.draw(chosen, colour)
-                legend.append((f"{name}: {len(chosen):,}", colour))
-        save_preview(path, [self._canvas], legend, None, Provenance(command="detect"))

@@ -171,7 +171,7 @@ def server(scene, monkeypatch):
 
 def test_urls_are_read_by_ranges_and_survive_a_dropped_connection(server, scene, tmp_path):
     url, sent, drop_from = server
-    corner = shapely.box(*UTM["transform"] * (20, 100), *UTM["transform"] * (100, 20))
+    corner = shapely.box(*UTM["transform"] @ (20, 100), *UTM["transform"] @ (100, 20))
     geopandas.GeoSeries([corner], crs=UTM["crs"]).to_file(tmp_path / "aoi.gpkg")
     assert len(rsdet.detect(url, model=BlobDetector(), aoi=tmp_path / "aoi.gpkg", **TILING)) == 1
     assert 0 < sent.value < scene.stat().st_size / 3

@@ -49,6 +49,7 @@ def test_workers_give_the_objects_of_one_thread(cores, monkeypatch):
     cores(1)
     expected = rsdet.detect(SCENE, **TILING)
     monkeypatch.setattr(local, "usable_cores", lambda: 2)
+    monkeypatch.setattr(local, "_CPU_BATCH_PIXELS", 1)
     cores(2)
     workers, executor = [], local.TileExecutor
     monkeypatch.setattr(local, "TileExecutor", lambda *given: workers.append(given[1]()) or executor(*given))
@@ -64,7 +65,7 @@ def test_batches_span_scenes_and_skip_blank_tiles(tmp_path, monkeypatch, batch):
         write_raster(tmp_path / f"{number}.tif", values, **UTM)
     expected = rsdet.detect(tmp_path, model=BlobDetector(), tile=128, overlap=60)
     executor = local.TileExecutor
-    monkeypatch.setattr(local, "TileExecutor", lambda *given: executor(*given[:2], batch))
+    monkeypatch.setattr(local, "TileExecutor", lambda *given: executor(*given[:2], batch * 128**2))
     geopandas.testing.assert_geodataframe_equal(
         rsdet.detect(tmp_path, model=BlobDetector(), tile=128, overlap=60), expected
     )

@@ -18,6 +18,7 @@ from helpers import (
     planted,
     polygon,
     quad,
+    scattered,
     write_dota,
     write_raster,
 )
@@ -26,9 +27,13 @@ import rsdet
 from rsdet.checkpoints.calibration import Calibration
 from rsdet.checkpoints.model_file import save_model
 from rsdet.checkpoints.store import load_model
-from rsdet.detection.fusion import fuse_members, fuse_views, member_calibrations
-from rsdet.errors import LabelError, ModelError
+from rsdet.detection.calibrations import Member, member_calibrations
+from rsdet.detection.fusion import fuse_members, fuse_views
+from rsdet.detection.pipeline import InferencePipeline
+from rsdet.detection.settings import InferenceSettings
+from rsdet.errors import LabelError, ModelError, SettingsError
 from rsdet.imagery.view import SceneView
+from rsdet.outputs.provenance import Provenance
 
 BOXES = [(100, 80, 60, 20, 0.4), (700, 150, 90, 24, -1.0), (1050, 220, 300, 30, 0.1)]
 
@@ -201,7 +206,7 @@ def test_calibration_format_1_opens_and_damage_is_refused(tmp_path):
     content = {"format_version": 1, "scores": [0.2, 0.8], "ious": [0.1, 0.7], "detector": "d", "fitted_on": "f"}
     (path := tmp_path / "c.json").write_text(json.dumps(content), "utf-8-sig")
     assert Calibration.load(path)(np.array([0, 0.5, 1])) == pytest.approx([0.1, 0.4, 0.7], abs=1e-3)
-    for damage in ({"ious": [0.7, 0.1]}, {"scores": []}, {"ious": [0, None]}, {"format_version": 2}, {"scores": 3}):
+    for damage in ({"ious": [0.7, 0.1]}, {"scores": []}, {"ious": [0, None]}, {"format_version": 3}, {"scores": 3}):
         path.write_text(json.dumps(content | damage))
         with pytest.raises(ModelError):
             Calibration.load(path)
@@ -215,9 +220,53 @@ def test_sizes_stay_in_pixels_under_a_world_file(tmp_path):
     )
 
 
-def test_calibrations_find_the_members_that_they_name(tmp_path):
+def test_calibrations_of_format_1_find_the_members_that_they_name(tmp_path):
     for name, detector in (("a", "run in fp32; scale 1"), ("b", "theirs.gpkg")):
-        Calibration((0.5,), (0.5,), detector, name).save(tmp_path / f"{name}.json")
+        content = {"format_version": 1, "scores": [0.5], "ious": [0.5], "detector": detector, "fitted_on": name}
+        (tmp_path / f"{name}.json").write_text(json.dumps(content))
     files = [tmp_path / "b.json", tmp_path / "a.json"]
     for names, order in ((["run", "theirs.gpkg"], "ab"), (["x", "y"], "ba")):
-        assert "".join(each.fitted_on for each in member_calibrations(names, files, [None] * 2, False)) == order
+        calibrations = member_calibrations([Member(name, "weights") for name in names], files, False)
+        assert "".join(calibration.fitted_on for calibration in calibrations) == order
+
+
+def test_calibrations_in_the_wrong_order_are_told_apart_by_their_scores(tmp_path, caplog):
+    fit, test = simulate(tmp_path / "fit", 0), simulate(tmp_path / "test", 1)
+    files = [tmp_path / "strong.json", tmp_path / "weak.json"]
+    for file in files:
+        rsdet.calibrate(fit / "labels", file, detections=fit / file.stem)
+    members = [(test / "strong").rename(test / "first"), (test / "weak").rename(test / "second")]
+    assert rsdet.ensemble(members, calibration=files[::-1]).equals(rsdet.ensemble(members, calibration=files))
+    assert "Nothing shows" not in caplog.text
+
+
+def test_a_calibration_is_bound_to_its_weights_and_not_to_their_name(scene, tmp_path):
+    data = write_dota(tmp_path / "val", {name: scattered(0, "target") for name in "ab"})
+    first, second, retrained = detectors = [BlobDetector() for _ in range(3)]
+    for number, detector in enumerate(detectors):
+        detector.fingerprint = f"weights {number}"
+        rsdet.detect(scene, tmp_path / f"{number}.gpkg", model=detector)
+    files = [tmp_path / "first.json", tmp_path / "second.json"]
+    for detector, file, iou_at_all_scores in zip((first, second), files, (0.4, 0.8), strict=True):
+        replace(rsdet.calibrate(data, model=detector), ious=(iou_at_all_scores,)).save(file)
+    pipeline = InferencePipeline(InferenceSettings(model=[second, first], calibration=files))
+    assert [calibration.ious for calibration in pipeline.calibrations] == [(0.8,), (0.4,)]
+    with pytest.raises(SettingsError, match=r"first\.json was fitted for other weights"):
+        rsdet.detect(scene, model=retrained, calibration=files[0])
+    fused = rsdet.ensemble([tmp_path / "1.gpkg", tmp_path / "0.gpkg"], calibration=files)
+    assert len(fused) == 3 and not fused.at_edge.any() and len(Provenance.of(fused).models) == 2
+    with pytest.raises(SettingsError, match="other weights"):
+        rsdet.ensemble([tmp_path / "1.gpkg", tmp_path / "2.gpkg"], calibration=files)
+
+
+def test_scene_names_survive_a_feature_without_one(tmp_path):
+    shapes = [polygon(50, -50, 40, 10, 0)] * 3
+    columns = {"class": "ship", "score": 0.9, "length_px": 40, "scene": ["P0001", "P0002", None]}
+    geopandas.GeoDataFrame(columns, geometry=shapes).to_parquet(layer := tmp_path / "a.parquet")
+    assert rsdet.ensemble([layer, layer], uncalibrated=True).scene.tolist() == ["", "P0001", "P0002"]
+
+
+def test_rejected_boxes_stay_out_of_an_ensemble(scene, tmp_path):
+    layer = rsdet.detect(scene, model=BlobDetector()).assign(review=["accepted", "Rejected", None])
+    layer.to_file(reviewed := tmp_path / "reviewed.gpkg")
+    assert len(rsdet.ensemble([reviewed, reviewed], uncalibrated=True)) == 2

@@ -238,7 +238,7 @@ def test_training_scenes_are_known_by_name_and_picture(tmp_path):
         return known.unseen_part(scene, split) is None
 
     assert includes(scene("7", 0, side=128), "val") and not includes(scene("7", 1), "val")
-    assert includes(scene("P1", 2), "val") and not includes(scene("P2", 0), "val")
+    assert includes(scene("P1", 2), "val") and not includes(scene("P2", 4), "val")
     assert not includes(scene("7__1024__0___0", 3), "val")
 
 

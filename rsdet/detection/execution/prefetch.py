@@ -14,6 +14,8 @@ from rsdet.imagery.sources import limit_block_cache
 from rsdet.imagery.tiles import Tile
 from rsdet.support.image_ops import Pixels
 
+_MAX_BATCH = 64
+
 type Scales = Sequence[TiledScene]  # one scene at each scale, the nearest to 1 first
 
 
@@ -22,6 +24,7 @@ class TileResult:
     tiling: TiledScene
     tile: Tile
     pixels: Pixels | None  # None where there is nothing to see
+    planned: bool  # and not read only to follow a long object out of the area of interest
     detections: TileDetections = ()
     cache_key: bytes = b""
     call: tuple[Future[list[TileDetections]], int] | None = None  # a batch in the executor, and the place in it
@@ -33,34 +36,45 @@ def predict_tiles(
     """Each scene's tiles, and then that scene. A scene need stay open only until the next one is asked for."""
     with closing(_read(scenes, cache)) as reads:
         for result in _submit_ahead(reads, executor, min_score):
-            if isinstance(result, TileResult) and result.call:
-                result.detections = result.call[0].result()[result.call[1]]
-                if cache:
-                    cache.put(result.cache_key, result.detections)
+            if isinstance(result, TileResult):
+                if result.call:
+                    result.detections = result.call[0].result()[result.call[1]]
+                    if cache:
+                        cache.put(result.cache_key, result.detections)
+                result.tiling.finished[result.tile] = result.detections
             yield result
 
 
-def _read(scenes: Iterable[Scales], cache: TileCache | None) -> Generator[TileResult | Scales]:
+def _read(scenes: Iterable[Scales], cache: TileCache | None) -> Generator[TileResult | Scales | None]:
+    """None asks that every tile so far be finished before reading goes on."""
     for scales in scenes:
         for tiling in scales:
-            with limit_block_cache(tiling.view.cache_bytes(tiling.tile_px, tiling.tile_px)):
-                for tile in tiling.tiles:
-                    result = TileResult(tiling, tile, tiling.read(tile))
-                    if cache and result.pixels is not None:
-                        result.cache_key = cache.key(f"{tiling.view.scene.name} {tile}", result.pixels)
-                        result.detections = cache.get(result.cache_key)
-                    yield result
+            tiles = tiling.tiles
+            while tiles:
+                with limit_block_cache(tiling.view.cache_bytes(tiling.tile_px, tiling.tile_px)):
+                    for tile in tiles:
+                        result = TileResult(tiling, tile, tiling.read(tile), planned=tiles is tiling.tiles)
+                        if cache and result.pixels is not None:
+                            result.cache_key = cache.key(f"{tiling.view.scene.name} {tile}", result.pixels)
+                            result.detections = cache.get(result.cache_key)
+                        yield result
+                if tiling.covers_scene:
+                    break
+                yield None
+                tiles = tiling.missing_tiles()
         yield scales
 
 
 def _submit_ahead(
-    reads: Iterable[TileResult | Scales], executor: TileExecutor, min_score: float
+    reads: Iterable[TileResult | Scales | None], executor: TileExecutor, min_score: float
 ) -> Generator[TileResult | Scales]:
-    """Keeps the executor busy, and the pixels in memory few."""
-    waiting, batch, held = deque[TileResult | Scales](), list[TileResult](), 0
+    """Keeps the executor busy, and the pixels in memory few. Loads are counted in batches."""
+    waiting, batch, held = deque[TileResult | Scales](), list[TileResult](), 0.0
 
-    def has_pixels(result: TileResult | Scales) -> bool:
-        return isinstance(result, TileResult) and result.pixels is not None
+    def load(result: TileResult | Scales) -> float:
+        if not isinstance(result, TileResult) or result.pixels is None:
+            return 0
+        return min(max(result.tile.width * result.tile.height / executor.batch_pixels, 1 / _MAX_BATCH), 1)
 
     def submit() -> None:
         if batch:
@@ -69,21 +83,29 @@ def _submit_ahead(
                 result.call = call, index
             batch.clear()
 
+    def drain() -> Generator[TileResult | Scales]:
+        submit()
+        while waiting:
+            yield waiting.popleft()
+
     try:
         for result in reads:
+            if result is None:
+                yield from drain()
+                held = 0
+                continue
             waiting.append(result)
-            held += has_pixels(result)
-            if isinstance(result, TileResult) and has_pixels(result) and not result.detections:
+            held += load(result)
+            if isinstance(result, TileResult) and load(result) and not result.detections:
                 batch.append(result)
-            full = held > (executor.calls_at_once() + 1) * executor.batch
-            if len(batch) == executor.batch or (full and batch and waiting[0] is batch[0]):
-                submit()
-            while waiting and (full or not has_pixels(waiting[0])):
-                held, full = held - has_pixels(waiting[0]), False
+                if sum(map(load, batch)) + load(result) > 1:  # another like it would not fit
+                    submit()
+            while waiting and (not load(waiting[0]) or held > executor.calls_at_once() + 1):
+                if batch and waiting[0] is batch[0]:
+                    submit()
+                held -= load(waiting[0])
                 yield waiting.popleft()
     except Exception:  # what was read before a raster failed is still finished, and so kept for the next run
-        submit()
-        yield from waiting
+        yield from drain()
         raise
-    submit()
-    yield from waiting
+    yield from drain()
