@@ -70,14 +70,15 @@ def time_tiles(device, architecture, pixels):
                 bias[-1] = 4
     info, count = ModelInfo(architecture, tuple("abcdefghijklmno")), 4 if device == "cpu" else 256
     with local_executor(
-        TTAEnsemble([Predictor(Model(architecture, detector, info), device)]), count, len(pixels)
+        TTAEnsemble([Predictor(Model(architecture, detector, info), device)]), count * len(pixels) ** 2, len(pixels)
     ) as pool:
+        batch = max(pool.batch_pixels // len(pixels) ** 2, 1)
 
         def pooled():
-            for call in [pool.submit([pixels] * pool.batch, 0.05) for _ in range(count // pool.batch)]:
+            for call in [pool.submit([pixels] * batch, 0.05) for _ in range(count // batch)]:
                 call.result()
 
-        ours = tiles_per_second(pooled, count // pool.batch * pool.batch)
+        ours = tiles_per_second(pooled, count // batch * batch)
     detector.to(device)
 
     def plain():
