@@ -304,6 +304,10 @@ for dialect, shape in {
     "cvat rotation": lambda box: (
         bndbox(unturned(box)) + tags(attributes=tags(attribute=tags(name="rotation", value=box[4] % 360)))
     ),
+    "cvat labelme": lambda box: tags(
+        polygon="".join(tags(pt=tags(x=x, y=y)) for x, y in corners((*box[:4], 0, ""))) + tags(username=""),
+        attributes=f"rotation={box[4] % 360}, colour=red",
+    ),
     "rolabelimg": turned("robndbox", "cx cy w h angle", lambda degrees: math.radians(degrees % 180)),
     "shiprsimagenet": around(turned("rotated_box", "cx cy width height rot", math.radians)),
     "other tags in degrees": turned("rbox", "x_center y_center box_w box_h theta", float),

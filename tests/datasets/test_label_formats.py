@@ -174,7 +174,9 @@ def test_five_numbers_follow_the_convention_that_is_stated_or_that_the_images_ed
 
 def test_a_crowd_is_difficult_and_a_flag_written_as_text_is_read(tmp_path):
     crowd = tools.coco_mask(list, iscrowd=1)
-    write = tools.coco(lambda box, size: crowd(box, size) if box[4] < 0 else {"bbox": box[:4], "iscrowd": "0"})
+    write = tools.coco(
+        lambda box, size: crowd(box, size) if box[4] < 0 else {"bbox": box[:4], "iscrowd": "0"}, "a.json"
+    )
     assert load(save(tmp_path, write(ONE, SIZE), SIZE)).scenes[0].difficult.tolist() == [0, 1]
 
 

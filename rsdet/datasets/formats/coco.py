@@ -91,12 +91,14 @@ def read(paths: Sequence[Path], reading: Reading) -> Iterator[ReadScene]:
         reading.classes += names.values()
         turn = _convention(path, content.annotations, images, reading)
         # CVAT calls every mask a crowd, and so do tools whose objects are all masks.
-        all_masks = all(isinstance(annotation.segmentation, _Mask) for annotation in content.annotations)
+        no_crowds = path.stem == "instances_default" or all(
+            isinstance(annotation.segmentation, _Mask) for annotation in content.annotations
+        )
         objects: dict[str, list[LabelledObject]] = {key: [] for key in images}
         for number, annotation in enumerate(content.annotations, 1):
             with parsing(place := f"{path} annotation {number}"):
                 attributes = annotation.attributes if isinstance(annotation.attributes, dict) else {}
-                is_brush = isinstance(annotation.segmentation, _Mask) and (all_masks or "occluded" in attributes)
+                is_brush = isinstance(annotation.segmentation, _Mask) and (no_crowds or "occluded" in attributes)
                 difficult = is_yes(attributes.get("difficult")) or (is_yes(annotation.iscrowd) and not is_brush)
                 corners = _corners(annotation, attributes, images[key := _key(annotation.image_id)], *turn)
                 objects[key].append(LabelledObject(corners, names[_key(annotation.category_id)], difficult, place))
@@ -151,7 +153,7 @@ def _corners(
     annotation: _Annotation, attributes: dict[str, Any], image: _Image, to_radians: float, from_corner: bool
 ) -> list[float]:
     if isinstance(annotation.segmentation, _Mask):
-        return _mask_corners(annotation.segmentation)
+        return _mask_corners(annotation.segmentation, image)
     box, mode = annotation.bbox or [], str(annotation.bbox_mode).rpartition(".")[2].upper()
     mode = _BOX_MODES[int(mode)] if mode.isdecimal() else mode
     rotation = math.radians(float(attributes.get("rotation") or annotation.rotation or 0))
@@ -173,12 +175,14 @@ def _corners(
     return edge_corners(edges[0], edges[1], edges[2], edges[3], rotation)
 
 
-def _mask_corners(mask: _Mask) -> list[float]:
+def _mask_corners(mask: _Mask, image: _Image) -> list[float]:
     from pycocotools import mask as rle  # most files have no masks
 
     height, width = mask.size
     if min(mask.size) < 1 or height * width > MAX_MASK_PIXELS:
         raise ValueError(f"a mask cannot be {width} x {height} pixels")
+    if image.width and image.height and (width, height) != (image.width, image.height):
+        raise ValueError(f"its mask is {width} x {height} pixels, and its image {image.width:g} x {image.height:g}")
     encoded = {"size": [height, width], "counts": mask.counts}
     if isinstance(mask.counts, list):
         if min(mask.counts) < 0 or sum(mask.counts) > height * width:

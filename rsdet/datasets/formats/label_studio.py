@@ -88,11 +88,11 @@ def _scene(path: Path, reference: str, regions: list[_Json], place: str, reading
             # Per cent hold for a copy of any size, but not for one of another shape.
             if shown and (min(size) <= 1 or math.isclose(size[0] / size[1], shown[0] / shown[1], rel_tol=0.02)):
                 size = shown
-            if corners := _corners(region, size, where):
-                names = [name for key in _CLASS_KEYS for name in region.get(key) or ()]
-                objects.append(LabelledObject(corners, class_name(names[0] if names else None), 0, where))
+            names = [name for key in _CLASS_KEYS for name in region.get(key) or ()]
+            if (corners := _corners(region, size, where)) and names:
+                objects.append(LabelledObject(corners, class_name(names[0]), 0, where))
             else:
-                reading.skipped.add(NOT_AREAS, where)
+                reading.skipped.add("regions without a class" if corners else NOT_AREAS, where)
     return reading.scene(path, objects, reference, size)
 
 

@@ -73,6 +73,8 @@ def read(rasters: dict[str, str], labels: LayerLike, class_field: str | None, ao
         features, pixels = placer.over(number)
         # Parts that lie apart are objects of their own, as in a dissolved layer.
         parts, part_of = shapely.get_parts(_join_touching(pixels), return_index=True)
+        is_area = shapely.area(parts) > 1e-3  # and not the pin that a KML keeps with a polygon
+        parts, part_of = parts[is_area], part_of[is_area]
         quads, features = _ground_rectangles(parts, raster.ground), features[part_of]
         on_a_raster[features] = True
         scene = replace(

@@ -1,6 +1,7 @@
 """What the fields of a layer of labels say: each feature's class, and whether it is an object."""
 
 import logging
+import re
 
 import geopandas
 import numpy as np
@@ -65,10 +66,11 @@ def review_states(layer: geopandas.GeoDataFrame, title: str) -> tuple[np.ndarray
 
 
 def _has_class_folders(layer: geopandas.GeoDataFrame) -> bool:
-    """In a KML file with one folder, the placemarks' names are the classes, unless they are untitled or numbered."""
-    names = as_text(column(layer, "name"))
-    unnamed = names.str.match(r"(?i)untitled|$").any() or (names.is_unique and names.str.contains(r"\d$").any())
-    return bool(layer[KML_FOLDER].nunique() > 1 or unnamed)
+    """In a KML file with one folder, the placemarks' names are the classes if they repeat or the folder is untitled."""
+    names, folders = as_text(column(layer, "name")), as_text(layer[KML_FOLDER])
+    if folders.nunique() > 1 or names.str.match(r"(?i)untitled|$").any():
+        return True
+    return bool(names.is_unique and not re.search(r"(?i)untitled|places$|\.km[lz]$", folders[0]))
 
 
 def _may_hold_classes(values: pd.Series) -> bool:

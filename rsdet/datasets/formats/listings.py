@@ -122,7 +122,10 @@ def _read_yaml(path: Path) -> DatasetYaml:
 
 def _yaml_splits(folder: DatasetFolder, config: DatasetYaml) -> Iterator[tuple[str, Listing]]:
     home = config.path.parent
-    bases = [home, *filter(None, [_locate(str(config.content.get("path", ".")), [home, home.resolve().parent])])]
+    stated = str(config.content.get("path", "."))
+    bases = [_locate(stated, [home, home.resolve().parent]) or home, home]
+    if PureWindowsPath(stated).anchor:  # a copy of a dataset still names the original's folder
+        bases.reverse()
     for key, value in config.content.items():
         if not (name := split_name(key)) or value in ("", "null", "~"):
             continue

@@ -107,16 +107,18 @@ def _parse_object(element: Element, place: str, reading: Reading) -> _Object:
     for inner in [inner for inner in element if inner.tag in ("attributes", "part", "parts")]:
         element.remove(inner)  # these have names and boxes of their own
         attributes |= {(item.findtext("name") or "").lower(): item.findtext("value") for item in inner}
+        attributes |= dict(re.findall(r"(\w+)=([^,\s]+)", inner.text or ""))  # in CVAT's LabelMe XML
     if element.tag == "hrsc_object":
         fine = reading.layout == "hrsc2016-fine"
         name, difficult = _HRSC_CLASSES[int(element.findtext("class_id", "")) % 100] if fine else "ship", False
     else:
         name = class_name(element.findtext("name") or element.findtext(".//name"))
         difficult = is_yes(element.findtext("difficult")) or is_yes(attributes.get("difficult"))
-    return _Object(_shape(element, attributes.get("rotation")), name, difficult, place)
+    rotation_rad = math.radians(_number(attributes.get("rotation") or "0"))  # CVAT's
+    return _Object(_shape(element, rotation_rad), name, difficult, place)
 
 
-def _shape(element: Element, cvat_rotation: str | None) -> list[float] | _Turned:
+def _shape(element: Element, rotation_rad: float) -> list[float] | _Turned:
     """The best that an object has: an outline, else a turned box, else an upright box."""
     points: dict[str, list[list[float]]] = {}  # by meaning, or for corners by the tag that holds them
     values: dict[str, float] = {}
@@ -147,6 +149,8 @@ def _shape(element: Element, cvat_rotation: str | None) -> list[float] | _Turned
             centre or any(re.search("[xy].*(4|left|right)", leaf.tag) for leaf in element.iter())
         ):
             raise ValueError("one of its four corners is missing")
+        if rotation_rad and len(corners) == 4 and len(set(flat)) <= 4:
+            return edge_corners(min(flat[::2]), min(flat[1::2]), max(flat[::2]), max(flat[1::2]), rotation_rad)
         return flat if len(corners) == 4 else outline_corners(flat)
     if (start := centre or (corners[0] if len(corners) == 1 else None)) and {"width", "height"} <= values.keys():
         box = (start[0], start[1], values["width"], values["height"])
@@ -158,7 +162,7 @@ def _shape(element: Element, cvat_rotation: str | None) -> list[float] | _Turned
     if values.get("angle"):
         box = ((left + right) / 2, (top + bottom) / 2, right - left, bottom - top)
         return _Turned(box, values["angle"], angle_tag, is_centred=True)
-    return edge_corners(left, top, right, bottom, math.radians(_number(cvat_rotation or "0")))
+    return edge_corners(left, top, right, bottom, rotation_rad)
 
 
 def _unit(tag: str, turned: list[_Object], reading: Reading) -> float:
