@@ -82,7 +82,7 @@ class Georeference:
         self._matrix = np.array(raster.transform).reshape(3, 3)  # pixels to map, in homogeneous coordinates
         self._gcps, self._rpcs, self._height_m = None, None, _DEFAULT_HEIGHT_M
         (gcps, gcp_crs), stated = raster.gcps, raster.crs
-        if raster.rpcs and _is_roughly_placed(raster):
+        if _is_roughly_placed(raster) and raster.rpcs:
             self.method, self._rpcs, stated = "RPCs", raster.rpcs, "EPSG:4326"
             self._height_m = raster.rpcs.height_off  # the corners were on the terrain too
         elif not raster.transform.is_identity:

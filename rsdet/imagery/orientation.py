@@ -2,12 +2,12 @@
 
 import struct
 from pathlib import Path
-from xml.etree.ElementTree import Element, SubElement, tostring
+from xml.etree.ElementTree import SubElement, tostring
 
 from PIL import ExifTags, Image, PngImagePlugin, WebPImagePlugin
-from rasterio.dtypes import dtype_rev, typename_fwd
-from rasterio.enums import ColorInterp
 from rasterio.io import DatasetReader
+
+from rsdet.imagery import vrt
 
 # The step on screen, as (x, y), for one stored column and for one stored row.
 _STEPS = {
@@ -35,29 +35,20 @@ def upright_vrt(raster: DatasetReader) -> str | None:
     if (to_screen := stored_to_shown(raster)) is None:
         return None
     width, height = (raster.width, raster.height) if to_screen[1] else (raster.height, raster.width)
-    root = Element("VRTDataset", rasterXSize=str(width), rasterYSize=str(height), subClass="VRTWarpedDataset")
-    tags = SubElement(root, "Metadata")
-    for key, value in raster.tags().items():
-        if key.startswith("EXIF_Date") and value.isprintable():
-            SubElement(tags, "MDI", key=key).text = value
+    root = vrt.new_vrt(width, height)
+    root.set("subClass", "VRTWarpedDataset")
+    vrt.add_tags(root, {key: value for key, value in raster.tags().items() if key.startswith("EXIF_Date")})
     options = SubElement(root, "GDALWarpOptions")
-    SubElement(options, "SourceDataset").text = raster.files[0]
+    vrt.add_text(options, SourceDataset=vrt.gdal_name(raster))
     SubElement(options, "Option", name="INIT_DEST").text = "0"
     transformer = SubElement(SubElement(options, "Transformer"), "GenImgProjTransformer")
-    SubElement(transformer, "SrcGeoTransform").text = ",".join(map(str, to_screen))
-    SubElement(transformer, "DstGeoTransform").text = "0,1,0,0,0,1"
+    vrt.add_text(transformer, SrcGeoTransform=",".join(map(str, to_screen)), DstGeoTransform="0,1,0,0,0,1")
     mappings = SubElement(options, "BandList")
-    for number, dtype, colour in zip(raster.indexes, raster.dtypes, raster.colorinterp, strict=True):
+    for number in raster.indexes:
         SubElement(mappings, "BandMapping", src=str(number), dst=str(number))
-        band = SubElement(root, "VRTRasterBand", dataType=typename_fwd[dtype_rev[dtype]])
+        band = vrt.add_band_like(root, raster, number)
         band.set("subClass", "VRTWarpedRasterBand")
-        SubElement(band, "ColorInterp").text = colour.name
-        if raster.nodata is not None:
-            SubElement(band, "NoDataValue").text = repr(raster.nodata)
-        if colour == ColorInterp.palette:
-            table = SubElement(band, "ColorTable")
-            for entry in raster.colormap(number).values():
-                SubElement(table, "Entry", {f"c{index}": str(value) for index, value in enumerate(entry, 1)})
+        vrt.add_text(band, NoDataValue=raster.nodata)
     return tostring(root, "unicode")
 
 

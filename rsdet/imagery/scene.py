@@ -9,7 +9,7 @@ from typing import Any, Self
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from rasterio.enums import ColorInterp, MaskFlags, Resampling
+from rasterio.enums import ColorInterp, Resampling
 from rasterio.windows import Window
 
 from rsdet.imagery.bands import choose_bands
@@ -21,6 +21,7 @@ from rsdet.imagery.memory import source_name
 from rsdet.imagery.radar import RadarEncoding
 from rsdet.imagery.sources import open_raster, reading
 from rsdet.imagery.stretch import Stretch
+from rsdet.imagery.vrt import has_mask_band
 
 _SAMPLE_PIXELS = 1 << 18
 _SAMPLE_WINDOWS = 8  # spread over the scene in each round of sampling
@@ -208,7 +209,7 @@ class Scene:
         """What nodata, NaN, alpha and the mask band leave."""
         valid = ~self._is_nodata(values)
         band = self.bands.indexes[0]
-        if self.raster.mask_flag_enums[band - 1] == [MaskFlags.per_dataset]:
+        if has_mask_band(self.raster, band):
             valid &= self.raster.read_masks(band, window=window, out_shape=values.shape[1:]) > 0
         if self.alpha_band:
             valid &= self.raster.read(self.alpha_band, window=window, out_shape=values.shape[1:]) > 0

@@ -1,12 +1,11 @@
-"""Finds and opens rasters, and turns GDAL's failures into one sentence."""
+"""Opens rasters, and turns GDAL's failures into one sentence."""
 
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path, PurePosixPath
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 import rasterio
 from rasterio._err import CPLE_BaseError
@@ -16,7 +15,7 @@ from rasterio.io import DatasetReader
 from rsdet.errors import RasterError
 from rsdet.imagery.memory import source_name
 from rsdet.imagery.orientation import upright_vrt
-from rsdet.support.files import exists, is_preview
+from rsdet.support.files import exists
 from rsdet.support.redaction import cause_of, display_name, is_remote
 
 # Plain pictures are ordinary input here. `catch_warnings` would not be safe among threads.
@@ -39,35 +38,11 @@ _GDAL_DEFAULTS = {
 }
 
 
-def _rasters_under(folder: Path) -> list[Path]:
-    """Without hidden copies, previews or a mosaic's members, whose objects would be counted twice."""
-    paths = sorted(path for path in folder.rglob("*") if path.suffix.lower() in RASTER_ENDINGS and path.is_file())
-    paths = [path for path in paths if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
-    paths = [path for path in paths if not is_preview(path)]
-    members: set[Path] = set()
-    for mosaic in (path for path in paths if path.suffix.lower() == ".vrt"):
-        with open_raster(str(mosaic)) as raster:
-            members |= {Path(file).resolve() for file in raster.files} - {mosaic.resolve()}
-    return [path for path in paths if path.resolve() not in members]
+def find_rasters(scenes: object) -> dict[str, str]:
+    """Moved to `discovery`; goes when its callers have followed."""
+    from rsdet.imagery import discovery
 
-
-def find_rasters(sources: Iterable[str | os.PathLike[str]]) -> dict[str, str]:
-    """Each raster under a name of its own: its file name, with folders where two would share one."""
-    found: dict[str, str] = {}
-    for source in (os.fspath(source) for source in sources):
-        if is_remote(source):
-            found[source] = source
-            continue
-        paths = _rasters_under(Path(source)) if Path(source).is_dir() else [Path(source)]
-        if not paths:
-            raise RasterError(f"{source} holds no raster; name a file, or a folder of GeoTIFF, JPEG 2000, PNG or JPEG.")
-        found |= {Path(os.path.abspath(path)).as_posix(): str(path) for path in paths}
-    parts = [PurePosixPath(urlsplit(key).path if is_remote(key) else key).parts for key in found]
-    for depth in range(1, max(map(len, parts), default=0) + 1):
-        names = ["/".join(path[-depth:]) for path in parts]
-        if len(set(names)) == len(names):
-            return dict(zip(names, found.values(), strict=True))
-    return {f"{display_name(source)} ({number})": source for number, source in enumerate(found.values(), 1)}
+    return discovery.find_rasters(scenes)
 
 
 @contextmanager
