@@ -24,8 +24,8 @@ def messages(caplog):
     caplog.set_level("INFO", "rsdet")
 
 
-def only_source(scenes, bands=None):
-    (mosaic,) = join_sheets(find_rasters(scenes, bands), bands)
+def only_source(scenes, bands=None, crs=None):
+    (mosaic,) = join_sheets(find_rasters(scenes, bands), bands, crs)
     return mosaic.source
 
 
@@ -82,7 +82,8 @@ def test_any_raster_format_in_a_folder_is_found_and_joined(tmp_path, driver, end
     beside = UTM | {"transform": UTM["transform"] @ Affine.translation(100, 0)}
     east = write_raster(tmp_path / ".east.tif", TOWN[..., 100:], **beside)
     rasterio.shutil.copy(east, tmp_path / f"east.{ending}", driver, **options)
-    assert_close(picture(only_source(tmp_path)), TOWN, 0)
+    crs = UTM["crs"] if driver == "Zarr" else None  # GDAL writes none for several bands
+    assert_close(picture(only_source(tmp_path, crs=crs)), TOWN, 0)
     assert_close(picture(only_source(tmp_path / f"east.{ending}")), TOWN[..., 100:], 0)
 
 
