@@ -41,9 +41,7 @@ def train(
     class_field: options.ClassField = None,
     aoi: options.LabelledArea = None,
     classes: options.Classes = None,
-    aliases: Annotated[
-        str | None, typer.Option("--aliases", metavar="boat=ship,...", help="Read a label's class as another.")
-    ] = None,
+    aliases: options.Aliases = None,
     bands: Annotated[
         str | None, typer.Option(metavar="R,G,B,...", help="Any number of bands, from 1. [default: red, green, blue]")
     ] = None,

@@ -22,6 +22,11 @@ _PROMISING_SCORE = 0.25
 _ROIS_AT_ONCE = 1024  # bounds memory on crowded tiles
 
 
+def scaled_budget(budget: int, images: Tensor) -> int:
+    """The papers' limit on proposals is for a tile of 1024 pixels, and a larger one gets more."""
+    return max(budget, budget * images.shape[2] * images.shape[3] // 1024**2)
+
+
 def grow_until_uncrowded(
     attempt: Callable[[int], tuple[Detections, Tensor]], budget: int, min_score: float
 ) -> Detections:
@@ -56,6 +61,7 @@ class Detector(nn.Module):
     def predict(
         self, images: Tensor, sizes: Sequence[Size], *, min_score: float = 0.05, budget: int = 2000
     ) -> list[Detections]:
+        budget = scaled_budget(budget, images)
         if self.rpn.min_objectness:  # which already keeps the proposals few, so a second attempt is spared
             budget *= 8
         maps = self.features(images)

@@ -13,7 +13,7 @@ from rsdet.geometry.boxes import wrap_angle
 from rsdet.geometry.detections import NMS_IOU, Detections
 from rsdet.geometry.nms import highest
 from rsdet.models.assignment.targets import Size
-from rsdet.models.detector import CONFIDENT, grow_until_uncrowded
+from rsdet.models.detector import CONFIDENT, grow_until_uncrowded, scaled_budget
 
 _STRIDES = (8, 16, 32)
 
@@ -143,6 +143,7 @@ class Rtmdet(nn.Module):
     def predict(
         self, images: Tensor, sizes: Sequence[Size], *, min_score: float = 0.05, budget: int = 2000
     ) -> list[Detections]:
+        budget = scaled_budget(budget, images)
         attempt = functools.partial(_attempt, self(images), min(min_score, CONFIDENT))
         return [
             grow_until_uncrowded(functools.partial(attempt, image), budget, min_score) for image in range(len(sizes))

@@ -40,7 +40,7 @@ def validate(
         return
     model = replace(open_model(folder.model), name=folder.path.name)  # the file is to hold no path of this machine
     pipeline = InferencePipeline(
-        InferenceSettings(model=Predictor(model, device), min_score=LOWEST_SCORE, fit_px=fit_px)
+        InferenceSettings(model=Predictor(model, device), score_floor=LOWEST_SCORE, fit_px=fit_px)
     )
     parts = []
     for dataset in datasets:
@@ -56,7 +56,7 @@ def validate(
     strictly_above = LAYOUTS[datasets[0].layout].devkit_rules
     scores = Scores(pooled.found, pooled.truth, metric="voc07", strictly_above=strictly_above)
     min_score, class_min_scores = choose_thresholds(scores, whole_scenes)
-    calibration = fit_calibration(pooled, str(pipeline), "validation scenes")
+    calibration = fit_calibration(pooled, str(pipeline), "validation scenes", model.name, pipeline.members[0].weights)
     info = replace(info, calibration=calibration, min_score=min_score, class_min_scores=class_min_scores)
     if not calibration:
         log.warning("The model is not calibrated: validation gave under %d detections.", FEWEST_DETECTIONS)

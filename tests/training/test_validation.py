@@ -16,8 +16,8 @@ from rsdet.datasets import leakage as identity
 from rsdet.datasets.holdout import hold_out
 from rsdet.datasets.loading import LabelSource
 from rsdet.errors import LabelError, SettingsError, TrainingError
+from rsdet.imagery.discovery import find_rasters
 from rsdet.imagery.scene import Scene
-from rsdet.imagery.sources import find_rasters
 from rsdet.training import trainer as loop
 
 QUICK = {"crop": 64, "batch": 2, "steps": 1}
