@@ -26,7 +26,7 @@ def split(
     labels: options.Labels = None,
     class_field: options.ClassField = None,
     aoi: options.LabelledArea = None,
-    alias: Annotated[list[str] | None, typer.Option(metavar="OLD=NEW", help="Rename a class of the labels.")] = None,
+    aliases: options.Aliases = None,
     preset: Annotated[
         str, typer.Option(help="The papers' settings: single (1024, overlap 200) or multi (overlap 500, three scales).")
     ] = "single",
@@ -54,7 +54,7 @@ def split(
         labels=labels,
         class_field=class_field,
         aoi=aoi,
-        aliases=alias,
+        aliases=aliases,
         preset=preset,
         tile=tile,
         overlap=overlap,

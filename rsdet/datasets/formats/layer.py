@@ -54,12 +54,7 @@ def read(rasters: dict[str, str], labels: LayerLike, class_field: str | None, ao
 
     # xView labels each image on its own, even where two overlap.
     blank_scenes = unlabelled_scenes(rasters, join=field != "image_id")
-    numbers = {
-        _key(sheet): number for number, scene in enumerate(blank_scenes) for sheet in scene.sheets or [scene.name]
-    }
-    owners = np.array(
-        [numbers.get(key, numbers.get(key.rpartition("/")[2], _ELSEWHERE)) if key else _BY_PLACE for key in stated]
-    )
+    owners = _owners(stated, rasters, blank_scenes)
     opened = [_described(scene) for scene in blank_scenes]
     placer = _Placer(shapes, layer, np.where(usable, owners, _ELSEWHERE), opened)
 
@@ -167,6 +162,13 @@ def _stated_rasters(layer: geopandas.GeoDataFrame, rasters: dict[str, str]) -> t
             if any(key in known or key.rpartition("/")[2] in known for key in keys):  # or it is about something else
                 return field, keys[codes]
     return "scene", np.full(len(layer), "", object)
+
+
+def _owners(stated: np.ndarray, rasters: dict[str, str], scenes: list[LabelledScene]) -> np.ndarray:
+    """The number of the scene that each feature names. A raster that only repeats another is in no scene."""
+    numbers = dict.fromkeys(["", *map(_key, rasters)], _BY_PLACE)
+    numbers |= {_key(name): number for number, scene in enumerate(scenes) for name in scene.sheets or [scene.name]}
+    return np.array([numbers.get(key, numbers.get(key.rpartition("/")[2], _ELSEWHERE)) for key in stated])
 
 
 def _without_unlabelled_sheets(scene: LabelledScene, shapes: np.ndarray, skipped: Skipped) -> LabelledScene:
