@@ -50,3 +50,15 @@ def write_scene(path, side, filled_side, crowded=False):
             window = rasterio.windows.Window(offset + column, offset + row, *pixels.shape[1::-1])
             out.write(pixels.transpose(2, 0, 1), window=window)
     return path
+
+
+def write_chips(folder, count, side):
+    """Small georeferenced parts of the marina, too far apart on the map to be joined."""
+    folder.mkdir()
+    ((_, _, pixels),) = patchwork(1024, crowded=True)
+    for number in range(count):
+        row, column = (at * (1024 - side) // 15 for at in divmod(number % 256, 16))
+        placing = {"crs": "EPSG:32631", "transform": rasterio.Affine(0.25, 0, 500_000 + side * number, 0, -0.25, 5e6)}
+        with rasterio.open(folder / f"{number}.tif", "w", "GTiff", side, side, 3, dtype="uint8", **placing) as out:
+            out.write(pixels[row : row + side, column : column + side].transpose(2, 0, 1))
+    return folder

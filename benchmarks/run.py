@@ -9,10 +9,10 @@ from labelled_data import scoring, splitting
 from new_class import new_class
 from operators import operators
 from runtimes import runtimes
-from scenes import cluster, memory, sahi
+from scenes import against_release, cluster, memory, sahi
 from tiles import bundled, crowded_training, papers, training_step
 
-DETECTING = (papers, bundled, runtimes, operators, sahi, memory, cluster, start_up)
+DETECTING = (papers, bundled, runtimes, operators, sahi, against_release, memory, cluster, start_up)
 TRAINING = (training_step, crowded_training, new_class)
 BENCHMARKS = {run.__name__: run for run in (*DETECTING, commands, export, scoring, splitting, *TRAINING)}
 

@@ -3,7 +3,7 @@
 from functools import partial
 from time import perf_counter
 
-from inputs import seeded_model, write_scene
+from inputs import seeded_model, write_chips, write_scene
 from measure import HERE, RSDET, command, peer_python
 
 import rsdet
@@ -20,6 +20,19 @@ def sahi(folder):
     for size in "sn":
         time, peak = command(peer_python("YOLO_PYTHON"), HERE / "peer_sahi.py", size, scene)
         print(f"sahi with YOLO26{size}-obb: {time:.1f} s, {peak:.0f} MB; rsdet is {time / ours:.2f}x", flush=True)
+
+
+def against_release(folder):
+    """Whole commands, against rsdet 0.2.0 in an environment of its own."""
+    jobs = {
+        "200 chips of 128 pixels": write_chips(folder / "chips", 200, 128),
+        "a crowded scene of 6,000 pixels": write_scene(folder / "scene.tif", 6000, 6000, crowded=True),
+    }
+    release = [peer_python("RSDET_020_PYTHON"), "-I", "-m", "rsdet"]
+    for name, scenes in jobs.items():
+        arguments = ("detect", scenes, "--out", folder / "boxes.geojson")
+        (ours, peak), (theirs, _) = (command(*program, *arguments) for program in (RSDET, release))
+        print(f"{name}: {ours:.1f} s, {peak:.0f} MB; 0.2.0 {theirs:.1f} s; {theirs / ours:.2f}x", flush=True)
 
 
 def memory(folder):

@@ -25,8 +25,12 @@ def _flags(
         float | None, typer.Option(metavar="METRES", help="The pixel size of images without a CRS.")
     ] = None,
     bands: options.Bands = None,
-    tile: Annotated[int, typer.Option(help="Largest tile, in pixels.")] = 1024,
-    overlap: options.Overlap = None,
+    tile: Annotated[
+        int | None, typer.Option(help="Largest tile, in pixels. [default: 1536; 1024 for the papers' models]")
+    ] = None,
+    overlap: Annotated[
+        int | None, typer.Option(help="Pixels that neighbouring tiles share. [default: 128, or a fifth of --tile]")
+    ] = None,
     device: options.Device = "auto",
     precision: Annotated[str, typer.Option(help="auto, fp32, bf16, fp16 or int8.")] = "auto",
     scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,

@@ -1,11 +1,10 @@
 """Runs a pipeline over the scenes of one job, and can carry on past those that are broken."""
 
 import logging
-import tempfile
+import os
 from collections import deque
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
-from pathlib import Path
 
 import shapely
 from tqdm import tqdm
@@ -16,13 +15,12 @@ from rsdet.detection.execution.prefetch import Scales, TileResult
 from rsdet.detection.execution.tile_cache import TileCache
 from rsdet.detection.pipeline import InferencePipeline, SceneResult
 from rsdet.errors import RasterError, SettingsError
+from rsdet.imagery.discovery import Scenes, find_rasters
 from rsdet.imagery.memory import original_sources
 from rsdet.imagery.mosaic import Mosaic, join_sheets
 from rsdet.imagery.scene import Scene
-from rsdet.imagery.sources import find_rasters
 from rsdet.outputs.provenance import ModelEntry, Provenance
 from rsdet.outputs.scene_output import SceneOutput
-from rsdet.support.files import PathLike, as_list
 
 log = logging.getLogger(__name__)
 
@@ -33,16 +31,19 @@ class SceneBatch:
     def __init__(
         self,
         pipeline: InferencePipeline,
-        scenes: PathLike | Sequence[PathLike],
+        scenes: Scenes,
         crs: str | None = None,
         aoi: LayerLike | None = None,
         keep_going: bool = False,
     ) -> None:
-        self.sources = find_rasters(as_list(scenes))
+        self.sources = find_rasters(scenes, pipeline.bands)
+        self._named = [
+            at for at in (scenes if isinstance(scenes, list | tuple) else [scenes]) if isinstance(at, str | os.PathLike)
+        ]
         if not self.sources:
             raise SettingsError("No scene was named; give at least one raster.")
         self._pipeline, self._crs, self._aoi, self._area = pipeline, crs, aoi, None if aoi is None else Area(aoi)
-        self._keep_going, self._scratch = keep_going, tempfile.TemporaryDirectory()
+        self._keep_going = keep_going
         self.failures: dict[str, str] = {}  # each broken scene's name, and what is wrong with it
         self.mosaics: list[Mosaic] = []
         self._tiles = self._pixels = 0
@@ -52,7 +53,12 @@ class SceneBatch:
     def files(self) -> list[object]:
         """All that the job reads, which no output may replace."""
         rasters = [file for source in self.sources.values() for file in original_sources(source)]
-        return [*rasters, self._aoi, *self._pipeline.files]
+        return [*rasters, *filter(os.path.isfile, self._named), self._aoi, *self._pipeline.files]
+
+    @property
+    def folders(self) -> list[object]:
+        """They may hold pictures that are no scenes, such as a vendor's browse image, which a preview must spare."""
+        return [*filter(os.path.isdir, self._named)]
 
     def provenance(self, command: str, classes: Sequence[str]) -> Provenance:
         """Without the scenes, which each `SceneOutput` describes."""
@@ -159,8 +165,7 @@ class SceneBatch:
         self.failures |= dict.fromkeys(names, str(error))
 
     def _join(self, names: Iterable[str]) -> list[Mosaic]:
-        folder = Path(tempfile.mkdtemp(dir=self._scratch.name))
-        return join_sheets({name: self.sources[name] for name in names}, self._pipeline.bands, self._crs, folder)
+        return join_sheets({name: self.sources[name] for name in names}, self._pipeline.bands, self._crs)
 
     def open(self, mosaic: Mosaic) -> Scene:
         pipeline = self._pipeline

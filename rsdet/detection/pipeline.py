@@ -37,7 +37,7 @@ from rsdet.geometry.boxes import corners, from_corners
 from rsdet.geometry.detections import NMS_IOU, Detections
 from rsdet.geometry.nms import rotated_nms
 from rsdet.imagery.scene import Scene
-from rsdet.imagery.tiles import MAX_TILE
+from rsdet.imagery.tiles import MAX_TILE, check_tiling
 from rsdet.imagery.view import MAX_ENLARGEMENT, SceneView
 from rsdet.support.files import PathLike, as_list
 from rsdet.support.image_ops import channels_for
@@ -69,6 +69,8 @@ class InferencePipeline:
         self.ensemble = TTAEnsemble(self.members, settings.flip)
         self.bands, self.radar = self._shared_input()
         self.gsd_range_m = None if settings.gsd or settings.fit_px else self._shared_gsd_range()
+        self.tile_px, self.overlap_px = settings.tiling(all(member.info.crop_px for member in self.members))
+        check_tiling(self.tile_px, self.overlap_px)
         self.aliases = ClassAliases(settings.aliases)
         self.classes = ClassList(self.aliases(name) for member in self.members for name in member.classes)
         self.calibrations = member_calibrations(
@@ -99,7 +101,7 @@ class InferencePipeline:
             SceneView(scene, gsd_m=settings.gsd, gsd_range_m=self.gsd_range_m, scale=scale, area=area)
             for scale in self.scales
         )
-        sizes = (MAX_TILE, MAX_TILE // 5) if settings.fit_px else (settings.tile, settings.overlap_px)
+        sizes = (MAX_TILE, MAX_TILE // 5) if settings.fit_px else (self.tile_px, self.overlap_px)
         return [TiledScene(view, *sizes, area) for view in views]
 
     def predict(
@@ -109,7 +111,7 @@ class InferencePipeline:
         if self.settings.scheduler:
             running = cluster_executor(self.ensemble, self.settings.scheduler)
         else:
-            running = local_executor(self.ensemble, pixels, self.settings.fit_px or self.settings.tile)
+            running = local_executor(self.ensemble, pixels, self.settings.fit_px or self.tile_px)
         with running as executor, closing(predict_tiles(scenes, executor, self._tile_score, cache)) as results:
             for result in results:
                 if isinstance(result, TileResult):
@@ -200,8 +202,8 @@ class InferencePipeline:
             "precision": self._precisions(),
             "scales": sorted(map(float, self.scales)),
             "bands": self.bands and list(map(int, self.bands)),
-            "tile": settings.tile,
-            "overlap": settings.overlap_px,
+            "tile": self.tile_px,
+            "overlap": self.overlap_px,
             **{name: getattr(settings, name) for name in ("flip", "merge", "gsd", "pixel_size", "fit_px")},
         }
 
@@ -213,7 +215,7 @@ class InferencePipeline:
         )
         if len(self.members) > 1:
             members += ", calibrated" if all(self.calibrations) else ", pooled WITHOUT calibration"
-        sizing = f"tiles of up to {settings.tile} with overlap {settings.overlap_px}"
+        sizing = f"tiles of up to {self.tile_px} with overlap {self.overlap_px}"
         if settings.fit_px:
             sizing = f"images resized to fit {settings.fit_px} pixels"
         scales = f"scale{'s' * (len(self.scales) > 1)} {', '.join(f'{scale:g}' for scale in sorted(self.scales))}"

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from geopandas import GeoDataFrame
+from rasterio import Affine
 
 from rsdet.classes import ClassList
 from rsdet.datasets.labelled import LayerLike
@@ -19,6 +20,8 @@ from rsdet.detection.settings import InferenceSettings
 from rsdet.detection.thresholds import MinScore, find_class
 from rsdet.errors import RasterError, SettingsError
 from rsdet.geometry.boxes import corners
+from rsdet.imagery.arrays import ArrayRaster
+from rsdet.imagery.discovery import Scenes
 from rsdet.outputs.features import combine
 from rsdet.outputs.layers import check_layer_path, write_layer
 from rsdet.outputs.preview import check_picture_path
@@ -28,10 +31,11 @@ log = logging.getLogger(__name__)
 
 
 def detect(
-    scenes: PathLike | Sequence[PathLike],
+    scenes: Scenes,
     out: PathLike | None = None,
     *,
     crs: str | None = None,
+    transform: Affine | None = None,
     aoi: LayerLike | None = None,
     classes: Sequence[str] | None = None,
     min_score: MinScore = None,
@@ -40,7 +44,10 @@ def detect(
     progress: bool = False,
     **inference: Any,
 ) -> GeoDataFrame:
-    """Finds objects in rasters, folders of rasters or URLs, and writes them to `out` if it is given.
+    """Finds objects in imagery, and writes them to `out` if it is given.
+
+    A scene is a raster, a folder, a URL, a STAC item, an open rasterio dataset, an xarray DataArray, or an array
+    that `transform` and `crs` place on the map. `aoi` is a layer, a GeoDataFrame or a Shapely geometry.
 
     The result has one polygon for each object, in the first scene's CRS, with `class`, `score`, `length_m`,
     `width_m`, `azimuth`, `scene` and `at_edge`. Sheets that adjoin are read as one raster.
@@ -56,12 +63,15 @@ def detect(
     """
     pipeline = InferencePipeline(InferenceSettings(min_score=min_score, **inference))
     names, wanted = np.array(pipeline.classes.names, object), wanted_labels(classes, pipeline)
+    if transform is not None:
+        if not isinstance(scenes, np.ndarray):
+            raise SettingsError("transform places an array on the map; give one array, or leave transform out.")
+        scenes = ArrayRaster(scenes, transform, crs)
     batch = SceneBatch(pipeline, scenes, crs, aoi, keep_going)
     # A mosaic that loses a broken sheet may fall into parts, each named for its first sheet.
     pictures = _picture_paths(preview, list(batch.sources) if keep_going else [at.names[0] for at in batch.mosaics])
-    if out is None:
-        check_outputs(pictures.values(), batch.files)
-    else:
+    check_outputs(pictures.values(), [*batch.files, *batch.folders])
+    if out is not None:
         check_layer_path(Path(out), batch.files, pictures.values())
     pipeline.announce()
     if pipeline.settings.min_score is None:

@@ -18,6 +18,8 @@ type ModelSource = PathLike | TileDetector | None  # None is the bundled model
 
 MERGES = ("auto", "nms", "vote")
 _MIN_OVERLAP = 16
+# These compute a pixel 1.54 and 1.19 times. Tiles larger still fall out of the cache, and gain nothing more.
+_PAPERS_TILING, _LARGE_TILING = (1024, 200), (1536, 128)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +37,7 @@ class InferenceSettings:
     gsd: float | None = None
     pixel_size: float | None = None  # in metres, for rasters without a CRS
     bands: Sequence[int] | None = None
-    tile: int = 1024
+    tile: int | None = None
     overlap: int | None = None
     device: str = "auto"
     precision: str = "auto"  # auto, fp32, bf16, fp16 or int8
@@ -44,7 +46,7 @@ class InferenceSettings:
     score_floor: float | None = None  # boxes under their threshold are found too, down to this score
 
     def __post_init__(self) -> None:
-        check_tiling(self.tile, self.overlap_px, _MIN_OVERLAP)
+        check_tiling(*self.tiling(trained_on_crops=True), _MIN_OVERLAP)
         check_merge(self.merge)
         check_scales(self.scales or (1,))
         parse_min_score(self.min_score)
@@ -60,9 +62,13 @@ class InferenceSettings:
             return list(self.model) or [None]
         return [self.model]
 
-    @property
-    def overlap_px(self) -> int:
-        return max(default_overlap(self.tile), _MIN_OVERLAP) if self.overlap is None else self.overlap
+    def tiling(self, trained_on_crops: bool) -> tuple[int, int]:
+        """The largest tile and the overlap. A model that learnt from small crops is tied to no size of tile."""
+        if self.tile is None:
+            tile, overlap = _LARGE_TILING if trained_on_crops else _PAPERS_TILING
+        else:
+            tile, overlap = self.tile, max(default_overlap(self.tile), _MIN_OVERLAP)
+        return tile, overlap if self.overlap is None else self.overlap
 
 
 def check_merge(merge: str) -> None:

@@ -171,3 +171,19 @@ def test_making_a_predictor_leaves_the_process_alone(monkeypatch):
     monkeypatch.setattr("ctypes.CDLL", None)
     monkeypatch.setattr("torch.set_num_threads", None)
     assert Predictor(model).classes == model.info.classes
+
+
+def test_an_array_with_its_transform_gives_the_objects_of_its_file(tmp_path):
+    values = planted(160, 200, [(60, 60, 40, 12, 0.3), (150, 100, 40, 12, 1)])
+    expected = rsdet.detect(write_raster(tmp_path / "a.tif", values, **UTM), model=BlobDetector())
+    area = expected.iloc[:1].buffer(1)
+    assert rsdet.detect(values, model=BlobDetector(), **UTM).geometry.equals(expected.geometry)
+    assert len(rsdet.detect(values.transpose(1, 2, 0), model=BlobDetector(), aoi=area, **UTM)) == 1
+
+
+@pytest.mark.parametrize(("crop_px", "tiles"), [(320, [(200, 1504)] * 2), (None, [(200, 896)] * 4)])
+def test_a_model_that_learnt_from_crops_gets_large_tiles(tmp_path, crop_px, tiles):
+    detector = BlobDetector()
+    detector.info = ModelInfo("custom", detector.classes, crop_px=crop_px)
+    rsdet.detect(write_raster(tmp_path / "a.tif", planted(200, 2880, [])), model=detector)
+    assert [tile.shape[:2] for tile in detector.tiles] == tiles
