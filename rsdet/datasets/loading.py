@@ -15,7 +15,8 @@ from rsdet.datasets.label_folder import LabelFolder
 from rsdet.datasets.labelled import UNREVIEWED, Dataset, LayerLike, axis_aligned
 from rsdet.datasets.layouts import LAYOUTS, parse_dataset
 from rsdet.errors import LabelError, SettingsError
-from rsdet.imagery.sources import RASTER_ENDINGS, find_rasters
+from rsdet.imagery.discovery import find_rasters
+from rsdet.imagery.sources import RASTER_ENDINGS
 from rsdet.support.files import PathLike, exists
 from rsdet.support.redaction import display_name, is_remote
 

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from rsdet.datasets.labelled import LabelledScene
 from rsdet.imagery.memory import original_sources
-from rsdet.imagery.mosaic import Mosaic
+from rsdet.imagery.mosaic import Mosaic, join_sheets
 
 
 def unlabelled_scenes(rasters: dict[str, str], *, join: bool = True) -> list[LabelledScene]:
     """Each is named for its first sheet, without the ending unless two differ only in that."""
-    mosaics = [Mosaic(source, [name]) for name, source in rasters.items()]
+    mosaics = join_sheets(rasters) if join else [Mosaic(source, [name]) for name, source in rasters.items()]
     stems = Counter(os.path.splitext(name)[0] for name in rasters)
     scenes = []
     for mosaic in mosaics:

@@ -341,7 +341,7 @@ def test_a_feature_pasted_twice_counts_once_and_the_commonest_spelling_wins(rast
 
 
 def test_a_box_copied_onto_the_next_sheet_goes_by_its_place(tmp_path):
-    east = UTM | {"transform": UTM["transform"] @ UTM["transform"].translation(100, 0)}
+    east = UTM | {"transform": UTM["transform"] @ UTM["transform"].translation(120, 0)}
     rasters = [
         write_raster(tmp_path / f"{n}.tif", planted(100, 100, []), **own) for n, own in (("a", UTM), ("b", east))
     ]

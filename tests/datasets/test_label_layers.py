@@ -7,6 +7,7 @@ import geopandas
 import numpy as np
 import pyogrio
 import pytest
+import rasterio
 import shapely
 from helpers import UTM, iou, planted, polygon, write_raster
 from rasterio import Affine
@@ -182,3 +183,28 @@ def test_an_area_of_many_polygons_equals_their_union(raster):
     with Scene(str(raster)) as scene:
         area = Area(table(shapes).to_crs(4326)).on(scene)
     assert iou(area, shapely.union_all(shapes) & shapely.box(0, 0, 300, 200)) > 0.9999
+
+
+@pytest.mark.parametrize("overlap", [0, 60])
+def test_a_label_across_two_sheets_is_one_object_and_a_sheet_without_labels_is_left_out(tmp_path, overlap):
+    boxes = [(200, 80, 70, 20, 0.4), (60, 120, 40, 12, 1), (300, 60, 40, 12, 2)]
+    texture = np.random.default_rng(0).integers(0, 15, (200, 700), np.uint8)
+    whole, sheets = planted(200, 700, boxes) + texture, tmp_path / "sheets"
+    sheets.mkdir()
+    for at in range(3):
+        grid = UTM["transform"] @ Affine.translation(200 * at, 0)
+        values = whole[:, :, 200 * at : 200 * at + 200 + overlap]
+        write_raster(sheets / f"{at}.tif", values, crs=UTM["crs"], transform=grid)
+    shapes = [polygon(*box) for box in boxes]
+    labels = table(shapes, label="ship", score=[0.9] * 3, scene=["1.tif", "0.tif", "1.tif"])
+    dataset = load(sheets, labels)
+    (scene,) = dataset.scenes
+    assert (iou(shapely.polygons(scene.quads), shapes) > 0.999).all() and scene.area.bounds[2] == 400 + overlap
+    assert dataset.skipped.places == {"rasters outside the labelled area": ["2.tif"]}
+    assert {str(sheet) for sheet in sheets.iterdir()} <= set(map(str, dataset.files))
+    labels.to_file(tmp_path / "found.gpkg")
+    assert rsdet.eval(sheets, labels=labels, detections=tmp_path / "found.gpkg")["map"] == pytest.approx(1)
+    assert rsdet.split(sheets, tmp_path / "tiles", labels=labels)["objects_in_tiles"] == 3
+    with rasterio.open(*(tmp_path / "tiles/images").iterdir()) as tile:
+        assert np.array_equal(tile.read()[:, :200, :400], whole[:, :, :400])
+    assert rsdet.split(sheets, tmp_path / "bare")["scenes"] == 1

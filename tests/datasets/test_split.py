@@ -182,6 +182,8 @@ def test_objects_outside_the_aoi_are_in_no_tile_and_the_working_directory_can_be
 def test_rasters_that_share_a_stem_keep_their_own_tiles(tmp_path):
     for name in ("s.tif", "s.tiff"):
         (tmp_path / name).write_bytes((EXAMPLES / "harbour.tif").read_bytes())
+    with rasterio.open(tmp_path / "s.tiff", "r+") as other_date:
+        other_date.write(other_date.read()[:, ::-1])
     counts = rsdet.split(
         [tmp_path / "s.tif", tmp_path / "s.tiff"], tmp_path / "tiles", labels=EXAMPLES / "harbour.geojson"
     )

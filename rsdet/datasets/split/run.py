@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections import Counter, deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -23,9 +24,11 @@ from rsdet.datasets.rasters import raster_files_of, unlabelled_scenes
 from rsdet.datasets.split.windows import ObjectIndex, SplitWindow, Windowing
 from rsdet.datasets.split.writer import Cutter, fits_png, is_plain_picture, write_png
 from rsdet.errors import LabelError, OutputError, SettingsError
+from rsdet.imagery.discovery import find_rasters
+from rsdet.imagery.folders import is_zarr
 from rsdet.imagery.ground import Georeference
 from rsdet.imagery.memory import source_name
-from rsdet.imagery.sources import find_rasters, limit_block_cache, open_raster
+from rsdet.imagery.sources import limit_block_cache, open_raster
 from rsdet.imagery.tiles import Tile
 from rsdet.support.files import (
     SCRATCH_PREFIX,
@@ -37,6 +40,7 @@ from rsdet.support.files import (
     writing,
 )
 from rsdet.support.redaction import display_name, is_remote
+from rsdet.support.text import read_bytes
 from rsdet.support.threads import usable_cores
 
 log = logging.getLogger(__name__)
@@ -186,7 +190,12 @@ def _load(data: PathLike | Sequence[PathLike], source: LabelSource) -> list[Data
 def _may_be_dataset(source: object) -> bool:
     if not isinstance(source, str | os.PathLike) or is_remote(source):
         return False
-    return os.path.isdir(source) or Path(source).suffix.lower() in (".json", ".xml", ".yaml", ".yml", ".txt", ".zip")
+    path = Path(source)
+    if os.path.isdir(path):
+        return not is_zarr(path)
+    if path.suffix.lower() in (".json", ".xml"):  # which may also describe imagery
+        return not re.search(rb'"stac_version"|<GDAL_WMS|<Dimap_Document', read_bytes(path))
+    return path.suffix.lower() in (".yaml", ".yml", ".txt", ".zip")
 
 
 @dataclass(frozen=True)
