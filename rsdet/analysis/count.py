@@ -9,13 +9,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import shapely
-from geopandas import GeoDataFrame, GeoSeries
+from geopandas import GeoDataFrame
 from numpy.typing import ArrayLike, NDArray
 from pyproj import CRS
 
 from rsdet.analysis.results import CHANGES, Result, read_result
-from rsdet.analysis.zones import Zones, ground_areas, source_name
+from rsdet.analysis.zones import Zones, ground_areas
 from rsdet.classes import ClassList, class_key
+from rsdet.datasets.labelled import LayerLike
+from rsdet.datasets.layers import layer_title
 from rsdet.errors import LabelError, SettingsError
 from rsdet.outputs.layers import check_layer_path, format_of, write_layer
 from rsdet.outputs.provenance import as_crs, derived_provenance, outlines_in
@@ -35,7 +37,7 @@ def count(
     results: PathLike | GeoDataFrame | Sequence[PathLike | GeoDataFrame],
     out: PathLike | None = None,
     *,
-    zones: PathLike | GeoDataFrame | GeoSeries | shapely.Geometry | None = None,
+    zones: LayerLike | None = None,
     zone_field: str | None = None,
     classes: Sequence[str] | None = None,
 ) -> GeoDataFrame:
@@ -74,7 +76,7 @@ def count(
 
     settings = {
         "results": [result.name for result in read],
-        "zones": None if zones is None else source_name(zones, "in memory"),
+        "zones": None if zones is None else layer_title(zones),
         "zone_field": zone_field,
     }
     derived_provenance([result.provenance for result in read], "count", settings, wanted.names, scenes).attach(table)

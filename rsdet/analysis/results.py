@@ -1,10 +1,8 @@
 """A saved result as things to count: the objects' centres, and the scenes that were searched."""
 
 import logging
-import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -13,14 +11,14 @@ import shapely
 from geopandas import GeoDataFrame
 from pyproj import CRS
 
-from rsdet.analysis.zones import source_name
 from rsdet.classes import ClassList
-from rsdet.datasets.layers import column, read_layer
+from rsdet.datasets.layers import as_text, column, layer_file, layer_title, read_layer, verdicts
 from rsdet.errors import LabelError
 from rsdet.outputs.formats.spreadsheets import from_csv
 from rsdet.outputs.layers import read_provenance
 from rsdet.outputs.provenance import BOX_COMMANDS, Provenance, SceneEntry, as_crs, outlines_in
 from rsdet.outputs.reprojection import centres, reproject_points
+from rsdet.support.files import PathLike
 
 log = logging.getLogger(__name__)
 
@@ -38,11 +36,16 @@ class Result:
     provenance: Provenance | None
 
 
-def read_result(source: Any, name_in_memory: str) -> Result:
-    name, layer, provenance = source_name(source, name_in_memory), read_layer(source), read_provenance(source)
+def read_result(source: PathLike | GeoDataFrame, name_in_memory: str) -> Result:
+    file = layer_file(source)
+    name, layer, provenance = (
+        layer_title(source) if file else name_in_memory,
+        read_layer(source),
+        read_provenance(source),
+    )
     if provenance and provenance.command not in BOX_COMMANDS:
         raise LabelError(f"{name} was written by rsdet {provenance.command}; give a layer that rsdet detect wrote.")
-    if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".csv":
+    if file and Path(file).suffix.lower() == ".csv":
         layer = from_csv(layer)
     scenes = list(provenance.scenes) if provenance else []
     # GDAL takes any GeoJSON to be in degrees.
@@ -55,7 +58,7 @@ def read_result(source: Any, name_in_memory: str) -> Result:
 
     objects = pd.DataFrame(centres(layer.geometry.to_numpy(), crs), columns=["x", "y"])
     objects["class"], objects["scene"] = _text(layer, "class").replace("", NO_CLASS), _text(layer, "scene")
-    objects = _leave_out(objects, _text(layer, "review").str.lower() == "rejected", name, "rejected in review")
+    objects = _leave_out(objects, pd.Series(verdicts(layer) == "rejected"), name, "rejected in review")
     objects = _leave_out(objects, objects["x"].isna(), name, "without a shape")
     if column(layer, "change") is not None and any(scene.role for scene in scenes):
         scenes = [_common_ground(scenes)]
@@ -78,7 +81,7 @@ def read_result(source: Any, name_in_memory: str) -> Result:
 
 def _text(layer: GeoDataFrame, field: str) -> pd.Series:
     values = column(layer, field)
-    text = "" if values is None else values.convert_dtypes().astype("string").fillna("").str.strip().array
+    text = "" if values is None else as_text(values).array
     return pd.Series(text, range(len(layer)), dtype=str)
 
 

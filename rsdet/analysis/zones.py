@@ -1,8 +1,7 @@
 """Named polygons to count in, and their areas on the ground."""
 
 import logging
-import os
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -11,11 +10,11 @@ from geopandas import GeoDataFrame
 from numpy.typing import NDArray
 from pyproj import CRS
 
-from rsdet.datasets.layers import column, read_layer
+from rsdet.datasets.labelled import LayerLike
+from rsdet.datasets.layers import as_text, column, layer_title, read_layer
 from rsdet.errors import LabelError
 from rsdet.imagery.ground import Points
 from rsdet.outputs.reprojection import WGS84, Shapes, densified, reproject, reproject_points
-from rsdet.support.redaction import display_name
 
 log = logging.getLogger(__name__)
 
@@ -29,10 +28,10 @@ class Zones:
         self.names, self.shapes, self.crs = names, shapes, crs
 
     @classmethod
-    def read(cls, source: Any, field: str | None, default_crs: CRS | None) -> Self:
+    def read(cls, source: LayerLike, field: str | None, default_crs: CRS | None) -> Self:
         """Features that share a value of `field` are one zone. A layer without a CRS is in `default_crs`."""
         layer = read_layer(source)
-        title, crs, shapes = source_name(source, "The zones"), layer.crs or default_crs, layer.geometry.to_numpy()
+        title, crs, shapes = layer_title(source), layer.crs or default_crs, layer.geometry.to_numpy()
         is_area = shapely.get_dimensions(shapes) == 2
         if not is_area.any() or not (is_area | shapely.is_missing(shapes) | shapely.is_empty(shapes)).all():
             raise LabelError(f"{title} must hold polygons only, and at least one; buffer its points and lines.")
@@ -59,10 +58,6 @@ class Zones:
         common, cut = self.shapes[zone], ~shapely.covers(areas[area], self.shapes[zone])
         common[cut] = shapely.intersection(common[cut], areas[area[cut]])
         return zone, area, common
-
-
-def source_name(source: Any, in_memory: str) -> str:
-    return display_name(source) if isinstance(source, str | os.PathLike) else in_memory
 
 
 def ground_areas(shapes: Shapes, crs: CRS | None) -> NDArray[np.float64]:
@@ -92,7 +87,7 @@ def _zone_names(layer: GeoDataFrame, field: str | None, title: str) -> pd.Series
         log.info("%s: zones are named by the field %r; --zone-field chooses another.", title, values.name)
     values = values.convert_dtypes()
     if values.dtype.kind != "i" or values.isna().any() or (not field and values.duplicated().any()):
-        values = values.astype("string").fillna("").str.strip().astype(str)
+        values = as_text(values).astype(str)
         unclear = (values == "") | (values.duplicated(keep=False) & (not field))
         values = values.mask(unclear, (values + " (feature " + numbers.astype(str) + ")").str.strip())
     return values.reset_index(drop=True)

@@ -12,7 +12,7 @@ from rsdet.support.image_ops import Pixels
 
 # A black or white patch narrower than this is a shadow or a roof, and not a gap.
 _SMALLEST_GAP_PX = 17
-_TOLERANCE_PX = 1  # of an outline, which would otherwise have a step for every pixel of a slanted edge
+_TOLERANCE_PX = 1.5  # of an outline, which would otherwise have a step for every pixel of a slanted edge
 
 
 def valid_pixels(pixels: Pixels) -> NDArray[np.bool_] | None:

@@ -1,6 +1,5 @@
 """Writes a table with its provenance, in the format that a file's ending names, and reads the provenance back."""
 
-import os
 import sqlite3
 import warnings
 from collections.abc import Iterable
@@ -11,12 +10,13 @@ import msgspec
 from pandas import DataFrame
 from pyogrio.errors import DataLayerError, DataSourceError
 
+from rsdet.datasets.layers import layer_file, layer_stem
 from rsdet.errors import LabelError, OutputError
 from rsdet.outputs import preview
 from rsdet.outputs.formats import FORMATS, Format
 from rsdet.outputs.provenance import FORMAT_VERSION, KEY, Provenance
 from rsdet.support.files import PathLike, check_outputs, staged
-from rsdet.support.redaction import LAYER_MARK, cause_of, display_name
+from rsdet.support.redaction import cause_of, display_name, is_remote
 from rsdet.support.side_files import shapefile_parts
 
 
@@ -53,16 +53,17 @@ def write_layer(layer: DataFrame, path: Path) -> None:
 
 
 def read_provenance(result: PathLike | DataFrame) -> Provenance | None:
-    """How a result was made: from a layer, table or preview that rsdet wrote, or a table that it returned.
+    """How a result was made: from a local layer, table or preview that rsdet wrote, or a table that it returned.
 
     The answer is None if the result records nothing, as with other programs' layers and those of rsdet 0.2.0.
     """
     if isinstance(result, DataFrame):
         return Provenance.of(result)
-    file, _, layer_name = os.fspath(result).partition("|subset=")[0].partition(LAYER_MARK)
-    path = Path(file)
+    if is_remote(result):
+        return None
+    path = Path(str(layer_file(result)))
     try:
-        text = _stored_provenance(path, layer_name)
+        text = _stored_provenance(path, str(layer_stem(result)))
         if text and msgspec.json.decode(text, type=_Versioned).format > FORMAT_VERSION:
             raise LabelError(f"{path} was written by a later rsdet; upgrade rsdet to read it.")
         return Provenance.from_json(text) if text else None

@@ -41,8 +41,8 @@ class Canvas:
     """Shows the part of a picture within `bounds`. Its memory is bounded, however large that is."""
 
     def __init__(self, bounds: ArrayLike, title: str = "") -> None:
-        self._origin, end = np.reshape(bounds, (2, 2))
-        extent = end - self._origin
+        self.origin, end = np.reshape(bounds, (2, 2))
+        extent = end - self.origin
         self.title = title
         self.zoom = float(np.clip(extent.max(), _SMALLEST_PX, _LARGEST_PX) / extent.max())
         self.pixels: Pixels = np.zeros((*np.ceil(extent[::-1] * self.zoom).astype(int), 3), np.uint8)
@@ -64,7 +64,7 @@ class Canvas:
         draw_quads(self.pixels, self._place(quads), colour, thickness)
 
     def _place(self, points: NDArray[np.number]) -> Points:
-        return np.asarray((points - self._origin) * self.zoom)
+        return np.asarray((points - self.origin) * self.zoom)
 
 
 def save_preview(
@@ -123,4 +123,6 @@ def _save(picture: Image.Image, path: Path, provenance: Provenance) -> None:
 
 def stored_provenance(path: Path) -> str | bytes | None:
     with Image.open(path) as picture:
-        return picture.info.get(KEY) or picture.info.get("comment", b"").partition(f"{PREVIEW_MARK}\n".encode())[2]
+        if KEY in picture.info:
+            return picture.info[KEY].encode()
+        return picture.info.get("comment", b"").partition(f"{PREVIEW_MARK}\n".encode())[2]

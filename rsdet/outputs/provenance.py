@@ -20,6 +20,8 @@ KEY = "rsdet"  # in a table's `attrs`, and in each format's metadata
 FORMAT_VERSION = 1
 BOX_COMMANDS = ("detect", "ensemble", "change")  # whose results are reviewed and counted
 
+type Role = Literal["before", "after"]
+
 
 class ModelEntry(msgspec.Struct, frozen=True):
     name: str
@@ -35,7 +37,7 @@ class SceneEntry(msgspec.Struct, frozen=True):
     metres_per_unit: float | None = None  # for a scene without a CRS whose pixel size was given
     extent: str | None = None  # the whole raster, as WKT in `crs`
     seen: str | None = None  # the valid pixels within the area of interest, likewise
-    role: Literal["before", "after"] | None = None  # in a change
+    role: Role | None = None  # in a change
 
 
 class Provenance(msgspec.Struct, frozen=True, kw_only=True):

@@ -37,7 +37,7 @@ class SceneOutput:
         preview: bool = False,
     ) -> None:
         self._mosaic, self._view, self._area = mosaic, view, area
-        self._date = getattr(view.scene, "date", None)
+        self._date = view.scene.date
         self._footprint = Footprint()
         self._canvas = Canvas.over(tiles) if preview else None
         self._quads, self._class_names = np.zeros((0, 4, 2)), np.zeros(0, object)
@@ -68,7 +68,7 @@ class SceneOutput:
             seen &= self._area
         whole, frames = shapely.box(0, 0, view.scene.width, view.scene.height), self._mosaic.frames
         extents = np.array([whole]) if frames is None else _disjoint(frames)
-        date, pixel_size_m = self._date and str(self._date), view.native_gsd_m and round(view.native_gsd_m, 4)
+        date, pixel_size_m = str(self._date) if self._date else None, view.native_gsd_m and round(view.native_gsd_m, 4)
         return [
             SceneEntry(name, date, pixel_size_m, crs_text(ground.crs), ground.metres_per_unit, extent, part)
             for name, extent, part in zip(

@@ -16,7 +16,7 @@ ENDINGS = ["geojson", "shp", "gpkg", "fgb", "parquet"]
 
 
 def read(path):
-    return geopandas.read_parquet(path) if path.suffix == ".parquet" else pyogrio.read_dataframe(path)
+    return geopandas.read_parquet(path) if path.suffix == ".parquet" else pyogrio.read_dataframe(path, layer=0)
 
 
 @pytest.fixture
@@ -63,7 +63,7 @@ def test_nothing_found_gives_a_valid_empty_layer(tmp_path, ending):
     rsdet.detect(write_raster(tmp_path / "a.tif", planted(99, 99, []), **UTM), out, model=BlobDetector())
     assert read(out).empty and read(out).crs
     if ending in ("shp", "gpkg", "fgb"):
-        info = pyogrio.read_info(out)
+        info = pyogrio.read_info(out, layer=0)
         assert info["geometry_type"] == "Polygon" and info["dtypes"].tolist()[:2] == ["object", "float64"]
 
 
@@ -75,6 +75,7 @@ def test_a_geopackage_keeps_its_other_layers(scene, tmp_path):
     assert {name: len(pyogrio.read_dataframe(out, layer=name)) for name, _ in pyogrio.list_layers(out)} == {
         "wells": 1,
         "project": 8,
+        "layer_styles": 1,
     }
 
 
@@ -83,7 +84,7 @@ def test_a_replaced_shapefile_leaves_no_stale_parts(scene, tmp_path):
     rsdet.detect(scene, out, model=BlobDetector())
     out.with_suffix(".qix").touch()
     rsdet.detect(write_raster(tmp_path / "plain.tif", planted(99, 99, [])), out, model=BlobDetector())
-    assert {path.suffix for path in tmp_path.glob("*boxes*")} == {".shp", ".shx", ".dbf", ".cpg"}
+    assert {path.suffix for path in tmp_path.glob("*boxes*")} == {".shp", ".shx", ".dbf", ".cpg", ".json"}
 
 
 def test_an_input_is_never_overwritten(tmp_path):
@@ -117,7 +118,7 @@ def test_a_pictures_prj_is_read_and_never_replaced(tmp_path):
     (tmp_path / "s.pgw").write_text("0.5\n0\n0\n-0.5\n500000\n5000000\n")
     (tmp_path / "s.prj").write_text(pyproj.CRS(32631).to_wkt("WKT1_ESRI"))
     assert rsdet.detect(scene, model=BlobDetector()).length_m[0] == pytest.approx(20, abs=0.01)
-    with pytest.raises(OutputError, match="another file's"):
+    with pytest.raises(OutputError, match=r"would replace .*s\.prj"):
         rsdet.detect(scene, tmp_path / "s.shp", model=BlobDetector())
 
 

@@ -48,8 +48,9 @@ def layer_metadata(layer: GeoDataFrame) -> dict[str, str] | None:
 
 def layer_metadata_provenance(path: Path, name: str) -> str | None:
     names = [name for name, geometry_type in pyogrio.list_layers(path) if geometry_type]
-    name = name or (path.stem if path.stem in names else next(iter(names), ""))
-    return (pyogrio.read_info(path, layer=name or 0)["layer_metadata"] or {}).get(KEY)
+    if name not in names and len(names) != 1:
+        return None
+    return (pyogrio.read_info(path, layer=name if name in names else names[0])["layer_metadata"] or {}).get(KEY)
 
 
 def write_parquet(layer: GeoDataFrame, draft: Path, path: Path) -> None:
