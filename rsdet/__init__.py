@@ -12,6 +12,7 @@ from rsdet.errors import RsdetError
 from rsdet.support.redaction import redact_record
 
 if TYPE_CHECKING:
+    from rsdet.analysis.change.run import change
     from rsdet.analysis.count import count
     from rsdet.checkpoints.store import import_model, list_models, model_info, pull_model
     from rsdet.datasets.split.run import split
@@ -24,8 +25,8 @@ if TYPE_CHECKING:
     from rsdet.training.run import train
 
 __all__ = [
-    "RsdetError", "calibrate", "count", "detect", "ensemble", "eval", "export_model", "import_model", "list_models",
-    "model_info", "pull_model", "read_provenance", "split", "train",
+    "RsdetError", "calibrate", "change", "count", "detect", "ensemble", "eval", "export_model", "import_model",
+    "list_models", "model_info", "pull_model", "read_provenance", "split", "train",
 ]  # fmt: skip
 __version__ = "0.2.0"
 
@@ -43,6 +44,7 @@ for _name in ("rasterio._env", "rasterio._err"):
 # Imported on first use, so that `rsdet --help` does not wait for torch.
 _HOMES = {
     "calibrate": "ensembles.calibrate",
+    "change": "analysis.change.run",
     "count": "analysis.count",
     "detect": "detection.run",
     "ensemble": "ensembles.ensemble",

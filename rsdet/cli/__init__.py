@@ -10,7 +10,7 @@ from typing import Annotated, Any, TextIO
 import typer
 
 import rsdet
-from rsdet.cli import calibrate, count, detect, ensemble, eval, models, split, train
+from rsdet.cli import calibrate, change, count, detect, ensemble, eval, models, split, train
 from rsdet.cli.help import PlainCommand
 from rsdet.errors import RsdetError
 from rsdet.support.redaction import redact
@@ -19,6 +19,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 for command in (
     detect.detect,
     count.count,
+    change.change,
     split.split,
     train.train,
     eval.eval,

@@ -1,0 +1,1 @@
+"""What arrived, left or stayed between two dates."""
