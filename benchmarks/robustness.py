@@ -27,6 +27,7 @@ from rsdet.imagery.scene import Scene
 from rsdet.imagery.view import SceneView
 
 SIDE, HARBOUR, SEA = 1024, 400, 1800
+ORIGIN = 500_000, 5_000_000
 
 
 def pixel_size(scene):
@@ -63,11 +64,11 @@ def beside_cloud(pixels, share, rng):
 
 
 def in_sea(pixels, rng):
-    """With the scene in the middle."""
+    """The values, left and top of a larger raster that has the scene in its middle."""
     sea = rng.normal(np.percentile(pixels, 5, (1, 2))[:, None, None] * 6 + 200, 10, (3, SEA, SEA)).astype(np.uint16)
     start, side = (SEA - pixels.shape[1]) // 2, pixels.shape[1]
     sea[:, start : start + side, start : start + side] = deep(pixels)
-    return [(sea, -start, -start)]
+    return sea, -start, -start
 
 
 def sheets(pixels, overlap):
@@ -92,7 +93,7 @@ def alterations(pixels, rng):
 def detect(model, rasters, gsd, **options):
     with tempfile.TemporaryDirectory() as folder:
         for number, (values, left, top) in enumerate(rasters):
-            grid = Affine(gsd, 0, 500_000, 0, -gsd, 5_000_000) @ Affine.translation(left, top)
+            grid = Affine(gsd, 0, ORIGIN[0], 0, -gsd, ORIGIN[1]) @ Affine.translation(left, top)
             shape = values.shape[::-1]
             with rasterio.open(
                 f"{folder}/{number}.tif", "w", "GTiff", *shape, 32631, grid, values.dtype, **options
@@ -118,8 +119,13 @@ def measure(model, scenes):
         for name, rasters, options in alterations(pixels, rng):
             tallies[name].append(tally(expected, detect(model, rasters, gsd, **options)))
         clip = pixels[:, :HARBOUR, :HARBOUR]
-        alone, surrounded = detect(model, [(clip, 0, 0)], gsd), detect(model, in_sea(clip, rng), gsd)
-        tallies["16-bit clip in open sea"].append(tally(alone, surrounded))
+        edge = shapely.box(*ORIGIN, ORIGIN[0] + clip.shape[2] * gsd, ORIGIN[1] - clip.shape[1] * gsd).exterior
+        sea, *corner = in_sea(clip, rng)
+        unstretched = ((sea.clip(206, 1730) - 200) // 6).astype(np.uint8)  # shows what the model itself varies by
+        layers = [detect(model, [raster], gsd) for raster in ((clip, 0, 0), (sea, *corner), (unstretched, *corner))]
+        alone, *surrounded = (layer[~layer.dwithin(edge, 2 * gsd)] for layer in layers)  # less objects that it cuts
+        for name, layer in zip(("16-bit clip in open sea", "8-bit clip in open sea"), surrounded, strict=True):
+            tallies[name].append(tally(alone, layer))
     print(f"{'':32} objects   same   count  least same in a scene of 20 or more")
     for name, rows in tallies.items():
         expected, detected, same = np.sum(rows, 0)

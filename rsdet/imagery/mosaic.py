@@ -57,9 +57,7 @@ class Mosaic:
         return np.array(self.names, object)[sheets]
 
 
-def join_sheets(
-    sources: Mapping[str, str], bands: Sequence[int] | None = None, crs: str | None = None, folder: object = None
-) -> list[Mosaic]:
+def join_sheets(sources: Mapping[str, str], bands: Sequence[int] | None = None, crs: str | None = None) -> list[Mosaic]:
     """The rasters as mosaics, in the order given. One that only repeats another is left out, with a message."""
     if len(sources) < 2:
         return [Mosaic(source, [name]) for name, source in sources.items()]

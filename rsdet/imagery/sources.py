@@ -38,13 +38,6 @@ _GDAL_DEFAULTS = {
 }
 
 
-def find_rasters(scenes: object) -> dict[str, str]:
-    """Moved to `discovery`; goes when its callers have followed."""
-    from rsdet.imagery import discovery
-
-    return discovery.find_rasters(scenes)
-
-
 @contextmanager
 def reading(source: str, *, whole: bool = False) -> Iterator[None]:
     """Surrounds every call into GDAL about `source`. `whole` announces a read of all its pixels at once."""
