@@ -10,13 +10,12 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from rsdet.checkpoints import published
-from rsdet.checkpoints.calibration import Calibration
 from rsdet.checkpoints.info import FORMAT_VERSION, ModelInfo
 from rsdet.checkpoints.pth import read_checkpoint
 from rsdet.errors import ModelError, SettingsError
 from rsdet.models.architectures import Network, build_detector
 from rsdet.models.detector import Detector
-from rsdet.support.files import PathLike, staged
+from rsdet.support.files import staged
 from rsdet.support.redaction import cause_of, display_name, is_remote
 
 _VERSION_KEY, _INFO_KEY = "rsdet_format_version", "rsdet"
@@ -49,17 +48,6 @@ def open_model(path: Path) -> Model:
     elif info.rates_fit and isinstance(detector, Detector):
         detector.rpn.rates_fit = True
     return Model(str(path), detector.eval(), info)
-
-
-def read_calibration(source: PathLike) -> Calibration:
-    """From its own file, or from a model file that carries one."""
-    path = Path(source)
-    if path.suffix.lower() != ".safetensors":
-        return Calibration.load(path)
-    info = read_weights(path).info
-    if info is None or info.calibration is None:
-        raise ModelError(f"{path} carries no calibration; make one with `rsdet calibrate`.")
-    return info.calibration
 
 
 def read_weights(path: Path) -> published.Weights:

@@ -70,13 +70,13 @@ def check_precision(name: str) -> str:
 
 
 def choose_precision(name: str, device: torch.device) -> str:
-    """`auto` takes 16 bits only where the hardware has them: emulated, they are slower than fp32."""
+    """`auto` takes bf16 where the hardware has it. Emulated, it is slower than fp32, and fp16 can overflow."""
     name = check_precision(name)
     if name == "int8" and (device.type != "cpu" or platform.machine().lower() not in ("x86_64", "amd64")):
         raise SettingsError("--precision int8 runs on x86 CPUs only; leave it out or, on one, add --device cpu.")
     if name != "auto":
         return name
-    return "fp16" if device.type == "cuda" else "bf16" if has_bf16(device) else "fp32"
+    return "bf16" if has_bf16(device) else "fp32"
 
 
 def float_type(precision: str, device: torch.device) -> torch.dtype:

@@ -20,7 +20,7 @@ import torch
 from helpers import UTM, planted, polygon, write_raster
 
 import rsdet
-from rsdet.checkpoints.model_file import read_calibration
+from rsdet.checkpoints.calibration import Calibration
 from rsdet.checkpoints.store import load_model
 
 RELEASED = Path(__file__).with_name("released")
@@ -96,6 +96,6 @@ def test_a_calibration_opens_alone_and_inside_a_model_file(tmp_path):
     assert stated.pop("format_version") == 1
     metadata = {"rsdet_format_version": "2", "rsdet": json.dumps(description | {"calibration": stated})}
     safetensors.torch.save_file(weights, tmp_path / "m.safetensors", metadata)
-    for calibration in (read_calibration(path), read_calibration(tmp_path / "m.safetensors")):
+    for calibration in (Calibration.load(path), load_model(tmp_path / "m.safetensors").info.calibration):
         assert calibration(np.array(stated["scores"])) == pytest.approx(stated["ious"], abs=1e-3)
         assert (calibration.detector, calibration.fitted_on) == (stated["detector"], stated["fitted_on"])

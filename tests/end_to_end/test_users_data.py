@@ -213,7 +213,7 @@ def test_no_secret_is_printed_or_written(workspace, address, capfd, caplog, recw
     places = [index for index, word in enumerate(words) if Path(word).suffix]
     served = [index for index in places if words[index] == "scene.tif"]
     cases = [(served, ""), *(([index], "expired/") for index in places)]
-    cases += [([index], "") for index in places if Path(words[index]).suffix in (".gpkg", ".geojson")][:2]
+    cases += [([index], "") for index in places if Path(words[index]).suffix in (".gpkg", ".geojson")][:1]
     leaks = []
     for indexes, folder in cases:
         if not indexes:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rsdet.errors import SettingsError
-from rsdet.support.hardware import choose_device, is_out_of_memory
+from rsdet.support.hardware import choose_device, choose_precision, is_out_of_memory
 
 
 @pytest.fixture
@@ -39,6 +39,12 @@ def test_a_named_gpu_without_kernels_is_refused(gpus):
 def test_an_amd_gpu_is_taken(gpus):
     gpus((9, 4), builds="gfx90a gfx942")
     assert str(choose_device()) == "cuda"
+
+
+@pytest.mark.parametrize(("has_bf16", "precision"), [(True, "bf16"), (False, "fp32")])
+def test_a_gpu_never_defaults_to_fp16(monkeypatch, has_bf16, precision):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda _: has_bf16)
+    assert choose_precision("auto", torch.device("cuda")) == precision
 
 
 def test_a_full_memory_is_known_on_every_gpu():
