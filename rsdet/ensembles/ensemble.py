@@ -108,9 +108,9 @@ def ensemble(
     return layer
 
 
-def _unplaced(found: Results) -> Detections:
+def _unplaced(results: Results) -> Detections:
     """Boxes come later, scene by scene, in a plane that suits each."""
-    return Detections(torch.zeros(len(found.score), 0), torch.tensor(found.score), torch.tensor(found.label))
+    return Detections(torch.zeros(len(results.score), 0), torch.tensor(results.score), torch.tensor(results.label))
 
 
 def _fuse_scene(pool: Detections, quads: Points, crs: CRS | None, vote: bool) -> tuple[np.ndarray, Points]:

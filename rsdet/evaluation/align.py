@@ -38,7 +38,7 @@ def _with_sheets(scenes: Sequence[LabelledScene]) -> list[_Part]:
 
 def align_results(saved: SavedResults, scenes: Sequence[LabelledScene], skipped: Skipped) -> Results:
     """Results on the tiles of a scene are moved into it and merged."""
-    source, names, found = saved.source, saved.names, saved.found
+    source, names, results = saved.source, saved.names, saved.found
     if "" in names:  # as for a box that was drawn by hand
         if len(scenes) > 1:
             raise LabelError(f"{source} does not say which scene every feature is in; fill in a `scene` field.")
@@ -51,29 +51,29 @@ def align_results(saved: SavedResults, scenes: Sequence[LabelledScene], skipped:
             f"{source} names scenes such as {names[0]}, and the labels such as {scenes[0].name}, with none in "
             "common; check the paths, --split, and a layer's `scene` field."
         )
-    counts = np.bincount(found.scene, minlength=len(names))
+    counts = np.bincount(results.scene, minlength=len(names))
     skipped.add(
         "scenes with detections and no labels", *(f"{names[i]} ({counts[i]:,})" for i in np.flatnonzero(index < 0))
     )
-    for part, tile, chosen in zip(part_of, tiles, found.by_scene(len(names)), strict=True):
+    for part, tile, chosen in zip(part_of, tiles, results.by_scene(len(names)), strict=True):
         if part >= 0:
-            found.quads[chosen] = _to_pixels(found.quads[chosen], saved, parts[part], tile)
-    view = found.scene[index[found.scene] >= 0]
-    found = replace(found, scene=index[found.scene]).keep(index[found.scene] >= 0)
-    return found.keep(_merge(found, view)) if any(tiles) else found
+            results.quads[chosen] = _to_pixels(results.quads[chosen], saved, parts[part], tile)
+    view = results.scene[index[results.scene] >= 0]
+    results = replace(results, scene=index[results.scene]).keep(index[results.scene] >= 0)
+    return results.keep(_merge(results, view)) if any(tiles) else results
 
 
-def whole_scenes(found: Results, scenes: Sequence[LabelledScene]) -> tuple[Results, Sequence[LabelledScene]]:
+def whole_scenes(results: Results, scenes: Sequence[LabelledScene]) -> tuple[Results, Sequence[LabelledScene]]:
     """Results on tiles, moved into the scenes that those were cut from, and merged."""
     tiles = [tile_place(scene.name) for scene in scenes]
     if not any(tiles):
-        return found, scenes
+        return results, scenes
     places = [tile or TilePlace(scene.name, 1, (0, 0)) for tile, scene in zip(tiles, scenes, strict=True)]
     names, scales, origins = map(np.array, zip(*places, strict=True))
     names, index = np.unique(names, return_inverse=True)
-    quads = (found.quads + origins[found.scene, None]) / scales[found.scene, None, None]
-    moved = replace(found, scene=index[found.scene], quads=quads)
-    return moved.keep(_merge(moved, found.scene)), [LabelledScene.of(name, None, []) for name in names.tolist()]
+    quads = (results.quads + origins[results.scene, None]) / scales[results.scene, None, None]
+    moved = replace(results, scene=index[results.scene], quads=quads)
+    return moved.keep(_merge(moved, results.scene)), [LabelledScene.of(name, None, []) for name in names.tolist()]
 
 
 def _match_names(
@@ -131,7 +131,7 @@ def _to_pixels(
     return np.asarray(((pixels + tile.origin) / tile.scale if tile else pixels) + part.origin)
 
 
-def _merge(found: Results, view: NDArray[np.intp]) -> NDArray[np.intp]:
+def _merge(results: Results, view: NDArray[np.intp]) -> NDArray[np.intp]:
     if not len(view):
         return view
     import torch  # slow to import, and needed only here
@@ -140,8 +140,10 @@ def _merge(found: Results, view: NDArray[np.intp]) -> NDArray[np.intp]:
     from rsdet.detection.seams import drop_repeats
     from rsdet.geometry.detections import Detections
 
-    everything = Detections(boxes_around(found.quads), torch.from_numpy(found.score), torch.from_numpy(found.label))
-    by_scene = map(torch.from_numpy, found.by_scene(int(found.scene.max()) + 1))
+    everything = Detections(
+        boxes_around(results.quads), torch.from_numpy(results.score), torch.from_numpy(results.label)
+    )
+    by_scene = map(torch.from_numpy, results.by_scene(int(results.scene.max()) + 1))
     return torch.cat(
         [chosen[drop_repeats(everything[chosen], torch.from_numpy(view)[chosen])] for chosen in by_scene]
     ).numpy()

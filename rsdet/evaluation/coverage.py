@@ -20,17 +20,17 @@ _FEWEST_UNLABELLED, _SMALLEST_SHARE_OF_HITS = 5, 0.1
 _TRUSTED_PRECISION = 0.8
 
 
-def on_unlabelled_ground(found: Results, truth: GroundTruth, may_be_partial: Sequence[bool]) -> NDArray[np.bool_]:
+def on_unlabelled_ground(results: Results, truth: GroundTruth, may_be_partial: Sequence[bool]) -> NDArray[np.bool_]:
     """Marks the detections that lie on such ground. `may_be_partial` has a value for each scene."""
-    left_out = np.zeros(len(found.score), bool)
-    if not any(may_be_partial) or not (matched := best_overlaps(found, truth)[0] >= 0).any():
+    left_out = np.zeros(len(results.score), bool)
+    if not any(may_be_partial) or not (matched := best_overlaps(results, truth)[0] >= 0).any():
         return left_out
-    confident, centres = found.score >= np.median(found.score[matched]), found.quads.mean(1)
+    confident, centres = results.score >= np.median(results.score[matched]), results.quads.mean(1)
     reach = max(_REACH_PX, float(np.median(sides(truth.quads)[:, 0])))
     scenes = len(may_be_partial)
-    among_labels, doubtful = np.ones(len(found.score), bool), []
+    among_labels, doubtful = np.ones(len(results.score), bool), []
     for scene, (chosen, labels) in enumerate(
-        zip(found.by_scene(scenes), indices_by_group(truth.scene, scenes), strict=True)
+        zip(results.by_scene(scenes), indices_by_group(truth.scene, scenes), strict=True)
     ):
         if may_be_partial[scene]:
             ground = _ground_around(truth.quads[labels], reach, margin=0)
@@ -41,7 +41,7 @@ def on_unlabelled_ground(found: Results, truth: GroundTruth, may_be_partial: Seq
     if not trusted or strays.sum() < max(_FEWEST_UNLABELLED, _SMALLEST_SHARE_OF_HITS * (confident & matched).sum()):
         return left_out
     for chosen in doubtful:
-        quads = found.quads[chosen[strays[chosen]]]
+        quads = results.quads[chosen[strays[chosen]]]
         patches = shapely.get_parts(_ground_around(quads, reach, margin=2 * reach))
         inside = shapely.STRtree(patches).query(shapely.points(quads.mean(1)), "intersects")[1]
         filled = shapely.union_all(patches[np.bincount(inside, minlength=len(patches)) >= _FEWEST_UNLABELLED])

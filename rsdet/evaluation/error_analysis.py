@@ -22,18 +22,18 @@ if TYPE_CHECKING:
 def confusion_matrix(scores: Scores) -> NDArray[np.intp]:
     """Rows are labels and columns detections; the last of each is the background."""
     counted = scores.confident() & (scores.outcome != IGNORED)
-    found, truth, hit = scores.found.keep(counted), scores.truth, scores.outcome[counted] == HIT
-    background, missed = len(found.classes), scores.missed()
+    results, truth, hit = scores.found.keep(counted), scores.truth, scores.outcome[counted] == HIT
+    background, missed = len(results.classes), scores.missed()
     # A false alarm that lies on a missed object of another class is that object, misnamed.
-    target, _ = best_overlaps(found, truth, same_class=False)
+    target, _ = best_overlaps(results, truth, same_class=False)
     candidates = np.flatnonzero(~hit & np.isin(target, missed))
-    candidates = candidates[np.argsort(-found.score[candidates])]
+    candidates = candidates[np.argsort(-results.score[candidates])]
     misnamed = candidates[np.unique(target[candidates], return_index=True)[1]]
-    misnamed = misnamed[truth.label[target[misnamed]] != found.label[misnamed]]
-    row = np.where(hit, found.label, background)
+    misnamed = misnamed[truth.label[target[misnamed]] != results.label[misnamed]]
+    row = np.where(hit, results.label, background)
     row[misnamed] = truth.label[target[misnamed]]
     matrix = np.zeros((background + 1, background + 1), np.intp)
-    np.add.at(matrix, (row, found.label), 1)
+    np.add.at(matrix, (row, results.label), 1)
     np.add.at(matrix[:, background], truth.label[np.setdiff1d(missed, target[misnamed])], 1)
     return matrix
 
@@ -44,18 +44,18 @@ def write_errors(path: Path, scores: Scores, scenes: Sequence[LabelledScene], pr
     from rsdet.outputs.layers import write_layer
 
     counted, missed = scores.confident() & (scores.outcome != IGNORED), scores.missed()
-    found, truth = scores.found.keep(counted), scores.truth
+    results, truth = scores.found.keep(counted), scores.truth
     nothing = np.full(len(missed), np.nan)
     outcomes = np.where(scores.outcome[counted] == HIT, "hit", "false alarm")
     table = {
         "outcome": np.concatenate([outcomes, ["miss"] * len(missed)]).astype(object),
-        "class": np.array(found.classes, object)[np.concatenate([found.label, truth.label[missed]])],
-        "score": np.concatenate([found.score, nothing]),
+        "class": np.array(results.classes, object)[np.concatenate([results.label, truth.label[missed]])],
+        "score": np.concatenate([results.score, nothing]),
         "iou": np.concatenate([np.where(scores.target >= 0, scores.iou, np.nan)[counted].round(3), nothing]),
     }
     quads, scene_of = (
-        np.concatenate([found.quads, truth.quads[missed]]),
-        np.concatenate([found.scene, truth.scene[missed]]),
+        np.concatenate([results.quads, truth.quads[missed]]),
+        np.concatenate([results.scene, truth.scene[missed]]),
     )
     layers = []
     for scene, in_scene in zip(scenes, indices_by_group(scene_of, len(scenes)), strict=True):

@@ -69,20 +69,20 @@ class Predictions:
         index = np.array([position.get(id(scene), -1) for scene in self.scenes])[self.found.scene]
         scored, not_scored = _scored_classes(source, scenes, self, classes)
         label = np.array([scored.find(name) for name in self.found.classes], int)[self.found.label]
-        found = replace(self.found, classes=scored.names, scene=index, label=label).keep((index >= 0) & (label >= 0))
-        found, truth = without_angles(found, GroundTruth.of(scenes, scored, LAYOUTS[source.layout]), source)
-        centres, counted = found.quads.mean(1), np.ones(len(found.score), bool)
-        for scene, chosen in zip(scenes, found.by_scene(len(scenes)), strict=True):
+        results = replace(self.found, classes=scored.names, scene=index, label=label).keep((index >= 0) & (label >= 0))
+        results, truth = without_angles(results, GroundTruth.of(scenes, scored, LAYOUTS[source.layout]), source)
+        centres, counted = results.quads.mean(1), np.ones(len(results.score), bool)
+        for scene, chosen in zip(scenes, results.by_scene(len(scenes)), strict=True):
             if scene.area is not None:
                 counted[chosen] = shapely.intersects_xy(scene.area, *centres[chosen].T)
-        found = found.keep(counted)
+        results = results.keep(counted)
         if source.layout != "layer":
-            return EvalInputs(scenes, found, truth, not_scored)
+            return EvalInputs(scenes, results, truth, not_scored)
         # Datasets label whole images. A layer often covers part of its raster, unless an area states that part.
         without_area = {scene.name for scene in source.scenes if scene.area is None}
-        left_out = on_unlabelled_ground(found, truth, [scene.name in without_area for scene in scenes])
-        source.skipped.add(PARTLY_LABELLED, *(scenes[number].name for number in np.unique(found.scene[left_out])))
-        return EvalInputs(scenes, found.keep(~left_out), truth, not_scored)
+        left_out = on_unlabelled_ground(results, truth, [scene.name in without_area for scene in scenes])
+        source.skipped.add(PARTLY_LABELLED, *(scenes[number].name for number in np.unique(results.scene[left_out])))
+        return EvalInputs(scenes, results.keep(~left_out), truth, not_scored)
 
 
 def load_labels(
@@ -114,16 +114,16 @@ def load_pipeline(
 
 def saved_predictions(source: Dataset, detections: PathLike, settings: InferenceSettings) -> Predictions:
     saved, aliases = read_saved(detections, source.skipped), ClassAliases(settings.aliases)
-    found, provenance = align_results(saved, source.scenes, source.skipped), saved.provenance
+    results, provenance = align_results(saved, source.scenes, source.skipped), saved.provenance
     looked_for = provenance.classes if provenance else ()
-    classes = ClassList(map(aliases, [*found.classes, *looked_for]))
-    label = np.array([classes.find(aliases(name)) for name in found.classes], int)[found.label]
-    found = _above_stated_scores(replace(found, classes=classes.names, label=label), settings)
+    classes = ClassList(map(aliases, [*results.classes, *looked_for]))
+    label = np.array([classes.find(aliases(name)) for name in results.classes], int)[results.label]
+    results = _above_stated_scores(replace(results, classes=classes.names, label=label), settings)
     models = msgspec.to_builtins(provenance.models) if provenance else []
     known_classes = classes.names if looked_for else None
     recorded = dict(provenance.settings) if provenance else {}
     return Predictions(
-        source.scenes, found, saved.source, known_classes, [], models, recorded, saved.source, saved.weights
+        source.scenes, results, saved.source, known_classes, [], models, recorded, saved.source, saved.weights
     )
 
 
@@ -147,10 +147,10 @@ def model_predictions(source: Dataset, pipeline: InferencePipeline, *, run_all: 
             log.info("Only the ground that was not trained on counts in %s.", ", ".join(partly))
         trained_on -= set(partly)
         scenes = _without([part or scene for scene, part in zip(scenes, unseen, strict=True)], trained_on)
-    found = _above_stated_scores(predict_scenes(scenes, pipeline, progress), pipeline.settings)
+    results = _above_stated_scores(predict_scenes(scenes, pipeline, progress), pipeline.settings)
     return Predictions(
         scenes,
-        found,
+        results,
         str(pipeline),
         pipeline.classes.names,
         sorted(trained_on),
@@ -161,10 +161,10 @@ def model_predictions(source: Dataset, pipeline: InferencePipeline, *, run_all: 
     )
 
 
-def _above_stated_scores(found: Results, settings: InferenceSettings) -> Results:
+def _above_stated_scores(results: Results, settings: InferenceSettings) -> Results:
     stated, aliases = parse_min_score(settings.min_score), ClassAliases(settings.aliases)
-    thresholds = class_thresholds(stated, ClassList(found.classes), aliases, [-np.inf] * len(found.classes))
-    return found.keep(found.score >= np.array(thresholds)[found.label])
+    thresholds = class_thresholds(stated, ClassList(results.classes), aliases, [-np.inf] * len(results.classes))
+    return results.keep(results.score >= np.array(thresholds)[results.label])
 
 
 def _without(scenes: list[LabelledScene], trained_on: set[str]) -> list[LabelledScene]:

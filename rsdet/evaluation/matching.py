@@ -43,16 +43,16 @@ class GroundTruth:
         return cls(scene_of, np.array([labels[name] for name in names], int), quads, ignored)
 
 
-def without_angles(found: Results, truth: GroundTruth, source: Dataset) -> tuple[Results, GroundTruth]:
+def without_angles(results: Results, truth: GroundTruth, source: Dataset) -> tuple[Results, GroundTruth]:
     """Takes out of the comparison the angles that the labels do not have.
 
     A round object's box is turned upright. That holds for a layer's labels too, but a benchmark's are scored as drawn.
     """
     if source.upright or source.layout == "layer":
-        is_round = np.array([*(name in ClassList(ROUND_CLASSES) for name in found.classes), False])
-        found = replace(found, quads=_turned_upright(found.quads, is_round[found.label]))
+        is_round = np.array([*(name in ClassList(ROUND_CLASSES) for name in results.classes), False])
+        results = replace(results, quads=_turned_upright(results.quads, is_round[results.label]))
         truth = replace(truth, quads=_turned_upright(truth.quads, is_round[truth.label]))
-    return (replace(found, quads=_enclosing_boxes(found, truth)) if source.upright else found), truth
+    return (replace(results, quads=_enclosing_boxes(results, truth)) if source.upright else results), truth
 
 
 def _turned_upright(quads: Quads, chosen: NDArray[np.bool_]) -> Quads:
@@ -62,15 +62,15 @@ def _turned_upright(quads: Quads, chosen: NDArray[np.bool_]) -> Quads:
     return np.where(chosen[:, None, None], _upright_quads(quads.mean(1), sizes), quads)
 
 
-def _enclosing_boxes(found: Results, truth: GroundTruth) -> Quads:
+def _enclosing_boxes(results: Results, truth: GroundTruth) -> Quads:
     """An upright label is tight around the object, which need not reach its own box's corners, as a plane does not.
 
     So the object's enclosing box lies between that of its box and that of the ellipse in its box. Each detection gets
     the size in that range that is nearest to its label's.
     """
-    centres, largest = found.quads.mean(1), np.ptp(found.quads, axis=1)
-    smallest = np.minimum(np.hypot(*np.diff(found.quads[:, :3], axis=1).swapaxes(0, 1)), largest)
-    middle = replace(found, quads=_upright_quads(centres, (smallest + largest) / 2))
+    centres, largest = results.quads.mean(1), np.ptp(results.quads, axis=1)
+    smallest = np.minimum(np.hypot(*np.diff(results.quads[:, :3], axis=1).swapaxes(0, 1)), largest)
+    middle = replace(results, quads=_upright_quads(centres, (smallest + largest) / 2))
     target, sizes = best_overlaps(middle, truth, min_iou=MIN_IOU / 2)[0], largest.copy()
     sizes[target >= 0] = np.ptp(truth.quads[target[target >= 0]], axis=1)
     return _upright_quads(centres, sizes.clip(smallest, largest))
@@ -81,15 +81,15 @@ def _upright_quads(centres: Quads, sizes: Quads) -> Quads:
 
 
 def best_overlaps(
-    found: Results, truth: GroundTruth, *, same_class: bool = True, min_iou: float = MIN_IOU
+    results: Results, truth: GroundTruth, *, same_class: bool = True, min_iou: float = MIN_IOU
 ) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
     """For each detection, an object's index and their IoU; -1 and 0 where none reaches `min_iou`."""
-    best, best_iou = np.full(len(found.score), -1), np.zeros(len(found.score))
+    best, best_iou = np.full(len(results.score), -1), np.zeros(len(results.score))
     if not len(truth.quads) or not len(best):
         return best, best_iou
     shapes = outlines(truth.quads)
     # Setting scenes, and classes, far apart lets one tree serve them all.
-    spacing = 2 * max(np.abs(found.quads).max(), np.abs(truth.quads).max()) + 1
+    spacing = 2 * max(np.abs(results.quads).max(), np.abs(truth.quads).max()) + 1
 
     def envelopes(quads: Quads, scene: NDArray[np.intp], label: NDArray[np.intp]) -> NDArray[np.object_]:
         offset = np.column_stack([scene, label * same_class]) * spacing
@@ -100,13 +100,13 @@ def best_overlaps(
 
     def match(start: int) -> None:
         block = slice(start, start + _DETECTIONS_AT_ONCE)
-        detection, target = tree.query(envelopes(found.quads[block], found.scene[block], found.label[block]))
+        detection, target = tree.query(envelopes(results.quads[block], results.scene[block], results.label[block]))
         detection += start
-        possible = _shared_area_bound(found.quads[detection], truth.quads[target]) >= min_iou * truth_area[target] * (
+        possible = _shared_area_bound(results.quads[detection], truth.quads[target]) >= min_iou * truth_area[target] * (
             1 - 1e-9
         )
         detection, target = detection[possible], target[possible]
-        detected = outlines(found.quads[detection])
+        detected = outlines(results.quads[detection])
         shared = shapely.area(shapely.intersection(detected, shapes[target]))
         iou = shared / np.maximum(shapely.area(detected) + truth_area[target] - shared, 1e-300)
         order = np.lexsort((-target, iou))  # the last write wins: highest IoU, then first object

@@ -41,22 +41,22 @@ class Curve:
 
 
 class Scores:
-    """`found` and `truth` share their scene and class numbers."""
+    """`results` and `truth` share their scene and class numbers."""
 
-    def __init__(self, found: Results, truth: GroundTruth, *, metric: str, strictly_above: bool) -> None:
-        self.found = found.keep(np.lexsort((-found.score, found.label)))
+    def __init__(self, results: Results, truth: GroundTruth, *, metric: str, strictly_above: bool) -> None:
+        self.found = results.keep(np.lexsort((-results.score, results.label)))
         self.truth, self.metric, self.strictly_above = truth, metric, strictly_above
         self.target, self.iou = best_overlaps(self.found, truth)
-        starts = np.searchsorted(self.found.label, np.arange(len(found.classes) + 1))
+        starts = np.searchsorted(self.found.label, np.arange(len(results.classes) + 1))
         self._of_class = [slice(*span) for span in itertools.pairwise(starts)]
         self.objects = self._count(~truth.ignored)
         outcomes = [self._outcomes(threshold) for threshold in _IOUS]
         self.outcome = outcomes[0]
         self.curves: dict[str, Curve] = {}
         self.classes: dict[str, dict[str, Any]] = {}
-        self.thresholds = np.full(len(found.classes), math.inf)
+        self.thresholds = np.full(len(results.classes), math.inf)
         for label in np.flatnonzero(self.objects):
-            of_class, name = self._of_class[label], found.classes[label]
+            of_class, name = self._of_class[label], results.classes[label]
             curves = [Curve.of(outcome[of_class], self.objects[label]) for outcome in outcomes]
             by_iou = [curve.average_precision(metric) for curve in curves]
             self.curves[name] = curves[0]

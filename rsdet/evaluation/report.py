@@ -41,20 +41,20 @@ def write_report(
     open_scene: Callable[[str], Scene],
 ) -> None:
     """`open_scene` shows an image as the model saw it."""
-    found, truth = scores.found, scores.truth
+    results, truth = scores.found, scores.truth
     has_image = np.array([scene.image is not None for scene in scenes])
-    alarms = np.flatnonzero(scores.confident() & (scores.outcome == FALSE_ALARM) & has_image[found.scene])
-    alarms = _worst_of_each_class(alarms, found.score[alarms], found.label[alarms])
+    alarms = np.flatnonzero(scores.confident() & (scores.outcome == FALSE_ALARM) & has_image[results.scene])
+    alarms = _worst_of_each_class(alarms, results.score[alarms], results.label[alarms])
     misses = scores.missed()
     misses = misses[has_image[truth.scene[misses]]]
     misses = _worst_of_each_class(misses, sides(truth.quads[misses]).prod(1), truth.label[misses])
 
     def chip(scene: int, label: int, quad: NDArray[np.float64], colour: tuple[int, int, int], note: str = "") -> _Chip:
         picture = _chip_picture(scenes[scene], open_scene, quad, colour)
-        return _Chip(picture, found.classes[label] + note, scenes[scene].name)
+        return _Chip(picture, results.classes[label] + note, scenes[scene].name)
 
     matrix = confusion_matrix(scores)
-    shown = [*np.flatnonzero(scores.objects), len(found.classes)]
+    shown = [*np.flatnonzero(scores.objects), len(results.classes)]
     environment = jinja2.Environment(loader=jinja2.PackageLoader("rsdet.evaluation", "."), autoescape=True)
     page = environment.get_template("report.html").render(
         summary=summary,
@@ -63,12 +63,12 @@ def write_report(
         class_table=tables.class_table(summary),
         count_table=tables.count_table(summary),
         curves={name: _curve_points(curve) for name, curve in scores.curves.items()},
-        matrix_names=[[*found.classes, "background"][label] for label in shown],
+        matrix_names=[[*results.classes, "background"][label] for label in shown],
         matrix=matrix[np.ix_(shown, shown)].tolist(),
         has_images=has_image.any(),
         misses=[chip(truth.scene[i], truth.label[i], truth.quads[i], _MISS_COLOUR) for i in misses],
         alarms=[
-            chip(found.scene[i], found.label[i], found.quads[i], _FALSE_ALARM_COLOUR, f" {found.score[i]:.2f}")
+            chip(results.scene[i], results.label[i], results.quads[i], _FALSE_ALARM_COLOUR, f" {results.score[i]:.2f}")
             for i in alarms
         ],
     )

@@ -84,8 +84,8 @@ def read_saved(source: PathLike, skipped: Skipped) -> SavedResults:
         return _read_layer(source, skipped)
     if is_remote(source):
         raise LabelError(f"{display_name(source)} is an address; download the results, and give the file.")
-    names, found = _read_task1(path, skipped)
-    return SavedResults(str(source), names, replace(found, quads=found.quads * PIXELS_AS_MAP), None, is_layer=False)
+    names, results = _read_task1(path, skipped)
+    return SavedResults(str(source), names, replace(results, quads=results.quads * PIXELS_AS_MAP), None, is_layer=False)
 
 
 def _task1_texts(path: Path) -> Iterator[tuple[str, str, str]]:

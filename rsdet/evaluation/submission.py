@@ -24,24 +24,24 @@ log = logging.getLogger(__name__)
 SUBMISSION_MARK = b"rsdet"  # the archive's comment
 
 
-def write_submission(path: Path, found: Results, scenes: Sequence[LabelledScene], layout: Layout) -> None:
+def write_submission(path: Path, results: Results, scenes: Sequence[LabelledScene], layout: Layout) -> None:
     """Classes are spelt as the benchmark spells them, and item has its file even if nothing was found."""
     classes = ClassList(layout.classes)
-    label = np.array([classes.add(name) for name in found.classes], int)[found.label]
+    label = np.array([classes.add(name) for name in results.classes], int)[results.label]
     log.info("%s is to hold %s boxes in %s scenes.", path, f"{len(label):,}", f"{len(scenes):,}")
     with staged(path) as draft, zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.comment = SUBMISSION_MARK
         if layout.name == "fair1m":
-            for scene, in_scene in zip(scenes, found.by_scene(len(scenes)), strict=True):
+            for scene, in_scene in zip(scenes, results.by_scene(len(scenes)), strict=True):
                 number = re.sub(r"^(?:P0*|[tv]_)(?=\d+$)", "", scene.name)
                 names = [classes.names[at] for at in label[in_scene]]
                 archive.writestr(
-                    f"test/{file_name_part(number)}.xml", _fair1m_xml(number, scene, found.keep(in_scene), names)
+                    f"test/{file_name_part(number)}.xml", _fair1m_xml(number, scene, results.keep(in_scene), names)
                 )
             return
         images = [re.sub(r"[\s%]", lambda match: quote(match[0]), scene.name) for scene in scenes]
         for index, name in enumerate(classes.names):
-            of_class = found.keep(label == index)
+            of_class = results.keep(label == index)
             rows = zip(
                 of_class.scene.tolist(), of_class.score.tolist(), of_class.quads.reshape(-1, 8).tolist(), strict=True
             )
@@ -49,7 +49,7 @@ def write_submission(path: Path, found: Results, scenes: Sequence[LabelledScene]
             archive.writestr(f"Task1_{file_name_part(name)}.txt", "".join(lines))
 
 
-def _fair1m_xml(number: str, scene: LabelledScene, found: Results, names: list[str]) -> bytes:
+def _fair1m_xml(number: str, scene: LabelledScene, results: Results, names: list[str]) -> bytes:
     size = {"width": 1000, "height": 1000, "depth": 3}  # what the authors' converter writes for every image
     if scene.image:
         with open_raster(str(scene.image)) as raster:
@@ -62,7 +62,7 @@ def _fair1m_xml(number: str, scene: LabelledScene, found: Results, names: list[s
             "possibleresult": {"name": name, "probability": f"{score:.6g}"},
             "points": {"point": [f"{x:.2f},{y:.2f}" for x, y in (*quad, quad[0])]},
         }
-        for name, score, quad in zip(names, found.score, found.quads, strict=True)
+        for name, score, quad in zip(names, results.score, results.quads, strict=True)
     ]
     research = {"version": "4.0", "provider": "rsdet", "author": "rsdet", "pluginname": "FAIR1M"}
     root = _element(

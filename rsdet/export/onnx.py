@@ -69,9 +69,9 @@ def export_model(
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     session = onnxruntime.InferenceSession(program.model_proto.SerializeToString(), options, ["CPUExecutionProvider"])
-    *found, features = map(torch.from_numpy, session.run(None, {"image": pixels}))
+    *exported, features = map(torch.from_numpy, session.run(None, {"image": pixels}))
     expected = Predictor(source, "cpu", "fp32")(pixels, min_score)
-    _compare(source.name, Detections(*found), expected, features, graph.features(torch.from_numpy(pixels)))
+    _compare(source.name, Detections(*exported), expected, features, graph.features(torch.from_numpy(pixels)))
 
     program.model.graph.outputs.pop()  # the features were there to be compared
     onnxscript.optimizer.remove_unused_nodes(program.model)
@@ -89,8 +89,8 @@ class _Graph(nn.Module):
         self.detector, self.info, self.min_score = model.detector.requires_grad_(False), model.info, min_score
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
-        found = predict_batch(self.detector, self.info, image[None], torch.float32, self.min_score)[0]
-        return found.boxes, found.scores, found.labels, self.features(image)
+        exported = predict_batch(self.detector, self.info, image[None], torch.float32, self.min_score)[0]
+        return exported.boxes, exported.scores, exported.labels, self.features(image)
 
     def features(self, image: Tensor) -> Tensor:
         """Something to compare even where nothing is found."""
@@ -117,11 +117,13 @@ def _trace(graph: _Graph, pixels: Tensor) -> Any:
         grid_anchors.cache_clear()  # it now holds the tracer's stand-ins for tensors
 
 
-def _compare(name: str, found: Detections, expected: Detections, features: Tensor, expected_features: Tensor) -> None:
-    first, second, iou = sparse_iou(found.boxes.double(), expected.boxes.double())
-    same = (iou > _SAME_IOU) & (found.labels[first] == expected.labels[second])
-    same &= (found.scores[first] - expected.scores[second]).abs() < _SAME_SCORE
-    count = max(len(found), len(expected))
+def _compare(
+    name: str, exported: Detections, expected: Detections, features: Tensor, expected_features: Tensor
+) -> None:
+    first, second, iou = sparse_iou(exported.boxes.double(), expected.boxes.double())
+    same = (iou > _SAME_IOU) & (exported.labels[first] == expected.labels[second])
+    same &= (exported.scores[first] - expected.scores[second]).abs() < _SAME_SCORE
+    count = max(len(exported), len(expected))
     unmatched = count - len(second[same].unique())
     error = float((features - expected_features).abs().max() / expected_features.abs().max())
     if unmatched > _UNMATCHED_SHARE * count or not error < _SAME_FEATURES:
