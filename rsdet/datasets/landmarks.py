@@ -16,6 +16,7 @@ import shapely
 from numpy.typing import NDArray
 from rasterio.windows import Window
 
+from rsdet.errors import ModelError
 from rsdet.imagery.scene import Scene
 from rsdet.imagery.sources import reading
 
@@ -62,8 +63,11 @@ class Landmarks(NamedTuple):
 
     @classmethod
     def from_text(cls, text: str) -> Self:
-        content = base64.b64decode(text)
-        size, stored = np.frombuffer(content, "<u4", 2).astype(np.int64), np.frombuffer(content, _STORED, offset=8)
+        try:
+            content = base64.b64decode(text)
+            size, stored = np.frombuffer(content, "<u4", 2).astype(np.int64), np.frombuffer(content, _STORED, offset=8)
+        except ValueError as error:
+            raise ModelError("The model's record of its training scenes is damaged; copy its file again.") from error
         return cls(size, stored["position"] / _POSITION_STEPS * size, stored["bits"])
 
 

@@ -83,22 +83,28 @@ class TrainingScenes:
         """By name, which also finds resized copies; and by the place that format 2 recorded."""
         source = _key(scene.name)
         place = _place(scene) if self._by_place else None
-        if place and place in self._by_place:  # a copy, under any name
-            digest = _digest(scene)
-            yield from (known for known in self._by_place[place] if known.digest == digest)
+        if place and place in self._by_place:  # a copy, under any name; its digest changes with the exposure
+            digest, sketch = _digest(scene), _sketch(scene)
+            yield from (known for known in self._by_place[place] if known.digest == digest or _alike(sketch, known))
         namesakes = [
             known for known in self._by_source.get(source, []) if None in (place, known.place) or place == known.place
         ]
         sketch = _sketch(scene) if any(known.sketch for known in namesakes) else None
         for known in namesakes:
             if sketch and known.sketch:
-                same = (int(sketch, 16) ^ int(known.sketch, 16)).bit_count() <= _SKETCH_BITS_APART
+                same = _alike(sketch, known)
             elif known.landmarks and not tile_place(known.name) and not tile_place(scene.name):
                 same = False  # too large for a sketch, and its landmarks decide
             else:
                 same = not source.isdigit() or split is None or known.split in (split, None, "trainval")
             if same:  # an area means nothing on a tile of its scene, or on the scene of its tile
                 yield known if tile_place(known.name) == tile_place(scene.name) else known._replace(area=None)
+
+
+def _alike(sketch: str | None, known: SceneRecord) -> bool:
+    if not sketch or not known.sketch:
+        return False
+    return (int(sketch, 16) ^ int(known.sketch, 16)).bit_count() <= _SKETCH_BITS_APART
 
 
 def _trained_ground(known: SceneRecord, size: ArrayLike, corner: ArrayLike) -> shapely.Geometry:

@@ -1,6 +1,7 @@
 """`rsdet.detect`: from rasters to a layer of objects."""
 
 import logging
+import re
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -25,7 +26,7 @@ from rsdet.imagery.discovery import Scenes
 from rsdet.outputs.features import combine
 from rsdet.outputs.layers import check_layer_path, write_layer
 from rsdet.outputs.preview import check_picture_path
-from rsdet.support.files import PathLike, check_outputs, file_name_part, sole_writer
+from rsdet.support.files import PathLike, check_outputs, sole_writer
 
 log = logging.getLogger(__name__)
 
@@ -128,4 +129,9 @@ def _picture_paths(preview: PathLike | None, names: list[str]) -> dict[str, Path
     if preview is None:
         return {}
     check_picture_path(path := Path(preview))
-    return {name: path.with_stem(f"{path.stem}-{file_name_part(name)}") if len(names) > 1 else path for name in names}
+    if len(names) == 1:
+        return {names[0]: path}
+    parts = [re.sub(r'[\x00-\x1f<>:"/\\|?*]', "-", name) for name in names]
+    if len({part.casefold() for part in parts}) < len(parts):
+        parts = [f"{part}-{number}" for number, part in enumerate(parts, 1)]
+    return {name: path.with_stem(f"{path.stem}-{part}") for name, part in zip(names, parts, strict=True)}

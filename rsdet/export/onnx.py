@@ -153,12 +153,15 @@ def _metadata(model: Model, tile: int, min_score: float) -> dict[str, str]:
         "boxes": _BOX_CONVENTION,
         "lowest_score": min_score,
         "suggested_min_score": info.min_score,
+        "class_min_scores": info.class_min_scores,
+        "class_lengths_m": info.class_lengths_m,
+        "radar": info.radar,
     }
     return {key: value if isinstance(value, str) else json.dumps(value) for key, value in values.items()}
 
 
 def _sample(model: Model, raster: PathLike, side: int) -> Pixels:
-    with Scene(str(raster), bands=model.info.band_numbers) as scene:
+    with Scene(str(raster), bands=model.info.band_numbers, radar=model.info.radar) as scene:
         view = SceneView(scene, gsd_range_m=model.info.gsd_range_m)
         width, height = min(side, view.width), min(side, view.height)
         pixels = view.read((view.width - width) // 2, (view.height - height) // 2, width, height)

@@ -187,3 +187,11 @@ def test_a_model_that_learnt_from_crops_gets_large_tiles(tmp_path, crop_px, tile
     detector.info = ModelInfo("custom", detector.classes, crop_px=crop_px)
     rsdet.detect(write_raster(tmp_path / "a.tif", planted(200, 2880, [])), model=detector)
     assert [tile.shape[:2] for tile in detector.tiles] == tiles
+
+
+def test_each_scene_has_a_preview_with_a_plain_name(tmp_path):
+    for column, year in ((0, "2023"), (5, "2024")):
+        (tmp_path / year).mkdir()
+        sheet(tmp_path / year / "port.tif", column)
+    rsdet.detect(tmp_path, model=BlobDetector(), preview=tmp_path / "both.png")
+    assert sorted(path.name for path in tmp_path.glob("*.png")) == ["both-2023-port.tif.png", "both-2024-port.tif.png"]
