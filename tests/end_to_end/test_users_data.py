@@ -60,7 +60,10 @@ JOBS = {
     ),
     "detect a folder": Job(f"detect dota/images --model {MODEL} --out o.csv --preview o.png", "dota/images/a.png"),
     "count": Job("count a.gpkg --zones area.gpkg --out o.xlsx", "a.gpkg area.gpkg"),
-    "change": Job("change a.gpkg b.geojson --out o.geojson", "a.gpkg b.geojson"),
+    "change": Job(
+        f"change scene.vrt later.tif --aoi area.gpkg --model {MODEL} --out o.geojson --preview o.png",
+        f"scene.vrt scene.tif later.tif area.gpkg {MODEL}",
+    ),
     "eval": Job(
         f"eval {LABELLED} --model {MODEL} --calibration model.json {SCORES}", f"{LABELLED_FILES} {MODEL} model.json"
     ),
@@ -92,6 +95,7 @@ def originals(tmp_path_factory):
     boxes = [(x, y, 24, 10, x + y) for x in range(24, 180, 36) for y in range(24, 180, 36)]
     with contextlib.chdir(folder):
         write_raster("scene.tif", planted(192, 192, boxes), **UTM)
+        write_raster("later.tif", planted(192, 192, boxes[1:]), **UTM)
         rasterio.shutil.copy("scene.tif", "scene.vrt", driver="VRT")
         write_dota(Path("dota"), {"a": [(box, "target") for box in boxes]}, (192, 192))
         shapes = [*(polygon(*box) for box in boxes), shapely.box(0, 0, 192, 192)]
@@ -211,7 +215,7 @@ def test_no_secret_is_printed_or_written(workspace, address, capfd, caplog, recw
     caplog.set_level("INFO", "rsdet")
     words = command.replace("scene.vrt", "scene.tif").replace("labels.shp", "labels.gpkg").split()
     places = [index for index, word in enumerate(words) if Path(word).suffix]
-    served = [index for index in places if words[index] == "scene.tif"]
+    served = [index for index in places if words[index].endswith(".tif")]
     cases = [(served, ""), *(([index], "expired/") for index in places)]
     cases += [([index], "") for index in places if Path(words[index]).suffix in (".gpkg", ".geojson")][:1]
     leaks = []
