@@ -28,7 +28,7 @@ def read_bytes(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
-        raise LabelError(f"{path} cannot be read ({error.strerror}); check the path and its permissions.") from error
+        raise LabelError(f"{path} cannot be read ({error.strerror}); check the path and its permissions.") from None
 
 
 def read_text(path: Path) -> str:
