@@ -40,12 +40,13 @@ class SceneOutput:
         self._date = view.scene.date
         self._footprint = Footprint()
         self._canvas = Canvas.over(tiles) if preview else None
+        self._shown = set(tiles if preview else ())  # a long object may lead on to tiles beyond these
         self._quads, self._class_names = np.zeros((0, 4, 2)), np.zeros(0, object)
 
     def add_tile(self, tile: Tile, pixels: Pixels | None) -> None:
         if pixels is not None:
             self._footprint.add(tile, pixels)
-            if self._canvas:
+            if self._canvas and tile in self._shown:
                 self._canvas.paste(tile, pixels)
 
     def layer(self, quads: Points, class_names: NDArray[np.object_], scores: NDArray[np.floating]) -> GeoDataFrame:

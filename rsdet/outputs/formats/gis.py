@@ -1,5 +1,6 @@
 """GeoJSON, Shapefile, FlatGeobuf and GeoParquet, and what every format that GDAL writes shares."""
 
+import codecs
 import io
 import json
 import shutil
@@ -30,7 +31,9 @@ def write_geojson(layer: GeoDataFrame, draft: Path, path: Path) -> None:
 
 
 def geojson_provenance(path: Path, _: str) -> bytes | None:
-    members = msgspec.json.decode(path.read_text("utf-8-sig"), type=dict[str, msgspec.Raw])
+    text = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+    # Other programs' files are not parsed, as GDAL takes more than strict JSON.
+    members = msgspec.json.decode(text, type=dict[str, msgspec.Raw]) if f'"{KEY}"'.encode() in text else {}
     return bytes(members[KEY]) if KEY in members else None
 
 
