@@ -1,9 +1,10 @@
-"""Renders harbour.tif and its labels, harbour.geojson. Nothing in the scene is real.
+"""Renders harbour.tif, its labels in harbour.geojson, and a second date, harbour-later.tif. Nothing in them is real.
 
 Objects have their true sizes. The scene is for trying rsdet out: it is in no training data, and
 says nothing about accuracy on real imagery.
 """
 
+from contextlib import contextmanager
 from pathlib import Path
 
 import cv2
@@ -126,7 +127,19 @@ def cover(left, top, right, bottom, surface):
     canvas[part] = surface[part]
 
 
-def render():
+@contextmanager
+def visitor(later):
+    """On the later date, every tenth boat or car is gone. It is still drawn and then undone, as drawing uses `rng`."""
+    untouched = canvas.copy() if later and len(labels) % 10 == 3 else None
+    yield
+    if untouched is not None:
+        canvas[:] = untouched
+
+
+def render(later):
+    global rng
+    rng, empty_berths = np.random.default_rng(7), []
+    labels.clear()
     cover(0, 0, 160, 160, texture((92, 112, 72), {12: 6, 2: 5, 0.4: 5}))
     cover(0, 0, 72, 160, texture((34, 62, 72), {25: 3, 0.8: 1.5}))
     concrete = texture((168, 162, 150), {10: 5, 1: 3})
@@ -140,14 +153,18 @@ def render():
         for berth in range(11):
             for side in (-1, 1):
                 length = rng.uniform(7.5, 11.5)
+                centre = place(np.array([-8 - 4.9 * berth, side * (1.6 + length / 2)]), (72, root), 15)
                 if rng.random() < 0.8:
-                    centre = place(np.array([-8 - 4.9 * berth, side * (1.6 + length / 2)]), (72, root), 15)
-                    boat(centre, 15 + side * 90 + rng.normal(0, 2), length)
+                    with visitor(later):
+                        boat(centre, 15 + side * 90 + rng.normal(0, 2), length)
+                else:
+                    empty_berths.append((centre, 15 + side * 90, length))
     for row in (61, 74, 79.5, 92.5, 98):
         for bay in range(22):
             paint(rectangle(0, 5) + np.array([92.6 + 2.7 * bay, row]), (200, 200, 198), line_m=0.1)
             if rng.random() < 0.6:
-                car((94 + 2.7 * bay, row + rng.normal(0, 0.15)), rng.choice([90, 270]) + rng.normal(0, 2))
+                with visitor(later):
+                    car((94 + 2.7 * bay, row + rng.normal(0, 0.15)), rng.choice([90, 270]) + rng.normal(0, 2))
     for centre, degrees in (((79.5, 30), 90), ((83.5, 70), 270), ((79.5, 125), 90)):
         car(centre, degrees)
     for x in (104, 123, 142):
@@ -155,30 +172,30 @@ def render():
             tank((x, y), 6.5)
     for court in (-1, 0, 1):
         tennis_court(place(np.array([0, 17 * court]), (123, 132), 100), 100)
+    for berth in empty_berths[::4] if later else ():
+        boat(*berth)
 
 
-def save(folder):
-    pixels = cv2.resize(
-        cv2.GaussianBlur(canvas, (0, 0), 1.8),
-        None,
-        fx=1 / SUPERSAMPLING,
-        fy=1 / SUPERSAMPLING,
-        interpolation=cv2.INTER_AREA,
-    )
-    pixels = (pixels + rng.normal(0, 1.5, pixels.shape)).clip(0, 255).astype(np.uint8)
-    height, width, count = pixels.shape
-    transform = rasterio.Affine(GSD_M, 0, WEST, 0, -GSD_M, NORTH)
+def save_raster(path, gsd_m=GSD_M, exposure=1.0, shift_m=(0, 0)):
+    side = round(SIDE_M / gsd_m)
+    pixels = cv2.resize(cv2.GaussianBlur(canvas, (0, 0), 1.8), (side, side), interpolation=cv2.INTER_AREA)
+    pixels = (pixels * exposure + rng.normal(0, 1.5, pixels.shape)).clip(0, 255).astype(np.uint8)
+    transform = rasterio.Affine(gsd_m, 0, WEST + shift_m[0], 0, -gsd_m, NORTH + shift_m[1])
     options = {"compress": "jpeg", "photometric": "ycbcr", "jpeg_quality": 92, "tiled": True}
-    with rasterio.open(
-        folder / "harbour.tif", "w", "GTiff", width, height, count, CRS, transform, "uint8", **options
-    ) as out:
+    with rasterio.open(path, "w", "GTiff", side, side, 3, CRS, transform, "uint8", **options) as out:
         out.write(pixels.transpose(2, 0, 1))
+
+
+def save_labels(path):
     names, outlines = zip(*labels, strict=True)
     shapes = shapely.polygons(np.array(outlines) * (1, -1) + (WEST, NORTH))
-    layer = geopandas.GeoDataFrame({"class": names}, geometry=shapes, crs=CRS)
-    layer.to_file(folder / "harbour.geojson", RFC7946="YES")
+    geopandas.GeoDataFrame({"class": names}, geometry=shapes, crs=CRS).to_file(path, RFC7946="YES")
 
 
 if __name__ == "__main__":
-    render()
-    save(Path(__file__).parent)
+    folder = Path(__file__).parent
+    render(later=False)
+    save_raster(folder / "harbour.tif")
+    save_labels(folder / "harbour.geojson")
+    render(later=True)
+    save_raster(folder / "harbour-later.tif", gsd_m=0.25, exposure=0.85, shift_m=(2.5, -1.5))
