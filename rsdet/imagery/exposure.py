@@ -75,14 +75,15 @@ def is_well_exposed(cells: Cells) -> bool:
     return bool((white - black).max() >= _WELL_EXPOSED)
 
 
-def fit_levels(cells: Cells, is_integer: bool) -> Levels:
+def fit_levels(cells: Cells) -> Levels:
     if (ground := _ground(cells)) is None:
         return Levels.unchanged(len(cells.low))
+    is_integer = not (ground.high % 1).any()  # whatever the file's type
     weakest = _weakest_contrast(ground, 2 if is_integer else 0)  # rounding alone gives a contrast of 1 or 2
     black, white = _extremes(ground, weakest)
     span = white - black
     flatness = _flatness(ground, weakest, float(span.mean() / (np.abs(white).mean() or 1)))
-    if black.min() >= 0 and (0 if is_integer else 16) < white.max() <= 255:
+    if is_integer and black.min() >= 0 and 0 < white.max() <= 255:
         return _corrected_8_bit(black, float(span.max()), flatness)
     noise = np.quantile(ground.high - ground.low, 0.05, axis=1)
     span = np.maximum.reduce([span, flatness * _FLAT_SPAN * noise, flatness * np.abs(black)])

@@ -138,9 +138,8 @@ class Scene:
         """A reduced read takes its levels from a reduced picture too, which overviews serve cheaply."""
         reduction = 1 << max(math.floor(math.log2(pixels_per_pixel) / 2 + 0.123), 0)  # no usual ratio is at a step
         if reduction not in self._stretches:
-            is_integer = all("int" in dtype for dtype in self._dtypes(self.bands.indexes))
             self._stretches[reduction] = Stretch(
-                self.read_values, self.width, self.height, reduction, is_integer, self.radar_encoding
+                self.read_values, self.width, self.height, reduction, self.radar_encoding
             )
         return self._stretches[reduction]
 

@@ -47,10 +47,8 @@ class _Axis:
 class Stretch:
     """For reading one raster at `reduction` times its pixel size. It reads only the squares that it needs."""
 
-    def __init__(
-        self, read: Reader, width: int, height: int, reduction: int, is_integer: bool, radar: RadarEncoding | None
-    ) -> None:
-        self._read, self._reduction, self._is_integer, self._radar = read, reduction, is_integer, radar
+    def __init__(self, read: Reader, width: int, height: int, reduction: int, radar: RadarEncoding | None) -> None:
+        self._read, self._reduction, self._radar = read, reduction, radar
         self._rows, self._columns = _Axis(height, SQUARE * reduction), _Axis(width, SQUARE * reduction)
         self._cells = functools.lru_cache(_KEPT_SQUARES)(self._read_cells)
         self._well_exposed: dict[tuple[int, int], bool] = {}
@@ -93,7 +91,7 @@ class Stretch:
             else:
                 squares = [[self._cells(row, column) for column in columns] for row in rows]
                 cells = Cells(*(np.block([[square[end] for square in row] for row in squares]) for end in (0, 1)))
-                levels = self._radar.fit_levels(cells) if self._radar else fit_levels(cells, self._is_integer)
+                levels = self._radar.fit_levels(cells) if self._radar else fit_levels(cells)
             self._levels[row, column] = levels
         return self._levels[row, column]
 

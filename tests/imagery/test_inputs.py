@@ -7,25 +7,26 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import geopandas
 import numpy as np
 import pystac
 import pytest
 import rasterio
 import rioxarray
 import shapely
-from helpers import UTM, write_raster
+from helpers import UTM, BlobDetector, planted, write_raster
 from pictures import assert_close, picture, town
 from pyproj import Transformer
 from rasterio import Affine
 from rasterio.vrt import WarpedVRT
 
+import rsdet
 from rsdet.errors import RasterError
 from rsdet.imagery.arrays import ArrayRaster
 from rsdet.imagery.discovery import find_rasters
 from rsdet.imagery.memory import original_sources
 from rsdet.imagery.mosaic import join_sheets
 from rsdet.imagery.scene import Scene
-from rsdet.imagery.view import SceneView
 
 TOWN = town(200, 300)
 
@@ -187,19 +188,19 @@ def test_json_without_imagery_is_refused(tmp_path, content, words):
         find_rasters(tmp_path / "a.json")
 
 
-def test_a_tile_service_is_read_only_near_the_area_and_measured_there(tmp_path, server):
-    tile = town(256, 256)
+def test_a_tile_service_is_read_only_near_the_area_and_measured_there(tmp_path, server, caplog):
+    caplog.set_level("INFO", "rsdet")
+    world, tile = 40_075_016.686, planted(256, 256, [(128, 128, 100, 20, 0)])
     x, y = Transformer.from_crs(4326, 3857, always_xy=True).transform(5.36, 43.29)
-    column, row = (int((0.5 + metres / 40_075_016.686) * 2**19) for metres in (x, -y))
+    column, row = (int((0.5 + metres / world) * 2**19) for metres in (x, -y))
     (tmp_path / f"19/{column}").mkdir(parents=True)
     write_raster(tmp_path / f"19/{column}/{row}.png", tile, "PNG")
-    template = server.url + "/{z}/{x}/{y}.png?key=SECRET"
-    ((name, source),) = find_rasters(template + "#zoom=19").items()
-    with Scene(source) as scene:
-        area = shapely.box(column * 256, row * 256, column * 256 + 256, row * 256 + 256)
-        view = SceneView(scene, gsd_range_m=(0.2, 0.4), area=area)
-        assert view.gsd_m == pytest.approx(0.217, abs=0.001) and "SECRET" not in f"{name} {view}"
-        assert_close(view.read(column * 256, row * 256, 256, 256).transpose(2, 0, 1), tile, 0)
-    assert len(server.requests()) <= 40
+    centre = shapely.Point(((column + 0.5) / 2**19 - 0.5) * world, (0.5 - (row + 0.5) / 2**19) * world)
+    geopandas.GeoSeries([centre.buffer(20)], crs=3857).to_file(tmp_path / "port.gpkg")
+    template, out = server.url + "/{z}/{x}/{y}.png?key=SECRET", tmp_path / "boxes.geojson"
+    layer = rsdet.detect(template + "#zoom=19", out, aoi=tmp_path / "port.gpkg", model=BlobDetector((0.2, 0.4)))
+    assert layer.length_m.tolist() == pytest.approx([21.7], abs=0.1) and layer.centroid[0].distance(centre) < 0.1
+    assert "of 0.217 m" in caplog.text and "SECRET" not in caplog.text + out.read_text()
+    assert len(server.requests()) <= 200
     with pytest.raises(RasterError, match="#zoom=19"):
         find_rasters(template)
