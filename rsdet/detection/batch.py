@@ -107,8 +107,8 @@ class SceneBatch:
             for result in results:
                 if not isinstance(result, TileResult):
                     yield started.popleft()[1], result
-                elif result.planned:
-                    bar.update()
+                else:
+                    bar.update(result.planned)
                     scales, output = started[0]
                     if result.tiling is scales[0]:
                         output.add_tile(result.tile, result.pixels)

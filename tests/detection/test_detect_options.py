@@ -97,7 +97,7 @@ def test_a_small_area_on_a_long_object_gives_all_of_it(tmp_path, seed):
     geopandas.GeoSeries([area], crs=UTM["crs"]).to_file(tmp_path / "aoi.gpkg")
     layer = rsdet.detect(scene, model=detector, aoi=tmp_path / "aoi.gpkg", tile=160, overlap=50)
     assert len(layer) == 1 and iou(layer.geometry[0], shapely.affinity.affine_transform(polygon(*long), to_map)) > 0.85
-    assert len(detector.tiles) < 50  # of 121
+    assert not layer.at_edge[0] and len(detector.tiles) < 50  # of 121
 
 
 def sheet(path, column, boxes=((60, 60, 40, 12, 0.3),)):

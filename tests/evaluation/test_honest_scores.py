@@ -17,6 +17,7 @@ from helpers import (
     write_dota,
     write_raster,
 )
+from rasterio import Affine
 from test_eval import write_task1
 
 import rsdet
@@ -157,3 +158,16 @@ def test_no_output_replaces_a_label_an_image_a_model_or_a_calibration(cli, tmp_p
     for _ in range(2):  # what the commands themselves wrote into the dataset may be written again
         rsdet.eval(data.parent, model=BlobDetector(), **{flag: data.parent / name for flag, name in names.items()})
         rsdet.calibrate(data.parent, data.parent / "b.json", model=BlobDetector())
+
+
+def test_sheets_are_scored_as_the_mosaic_that_detect_reads(tmp_path):
+    boxes = [(60, 60, 40, 12, 0.3), (200, 100, 60, 14, 0), (330, 150, 40, 12, 1)]  # the second is on the seam
+    values, labels = planted(200, 400, boxes), write_layer(tmp_path / "labels.gpkg", boxes)
+    (sheets := tmp_path / "sheets").mkdir()
+    for name, left in (("west", 0), ("east", 200)):
+        grid = UTM["transform"] @ Affine.translation(left, 0)
+        write_raster(sheets / f"{name}.tif", values[..., left : left + 200], crs=UTM["crs"], transform=grid)
+    rsdet.detect(sheets, saved := tmp_path / "found.gpkg", model=BlobDetector())
+    for source in ({"detections": saved}, {"model": BlobDetector()}):
+        row = rsdet.eval(sheets, labels=labels, **source)["classes"]["target"]
+        assert (row["objects"], row["count"], row["ap75"]) == (3, 3, pytest.approx(1))
