@@ -1,0 +1,74 @@
+"""The bundled models' accuracy. Usage: accuracy.py CORPUS [--model FILE] [NAME]..."""
+
+import argparse
+import re
+import tempfile
+from pathlib import Path
+
+import cv2
+import numpy as np
+import rasterio
+from measure import SHARED
+
+import rsdet
+from rsdet.support.hardware import prepare_cpu
+
+COARSE_M = 0.6
+
+
+def show(data, model):
+    scores = rsdet.eval(data, model=model)
+    classes = ", ".join(f"{name} {100 * row['ap']:.1f} ({row['objects']})" for name, row in scores["classes"].items())
+    small = scores["by_size_px"]["0-16"]["map"] or np.nan
+    print(f"{data}: mAP50 {100 * scores['map']:.1f}, under 16 pixels {100 * small:.1f}; {classes}", flush=True)
+
+
+def isaid(corpus, model):
+    show(corpus / "isaid/val", model)
+
+
+def aerial(_, model):
+    show(SHARED / "data/aerial/nwpu/val", model)
+    show(SHARED / "data/aerial/hrsc2016/test", model)
+
+
+def radar(corpus, model):
+    show(corpus / "ssdd/test", model or "strip-rcnn-n-sar")
+
+
+def town(corpus, model):
+    """An inland town, where every ship, harbour and plane is a false alarm."""
+    area_km2 = 0
+    for path in (corpus / "naip/check").iterdir():
+        with rasterio.open(path) as raster:
+            area_km2 += raster.width * raster.height * abs(raster.transform.determinant) / 1e6
+    counts = rsdet.detect(corpus / "naip/check", model=model)["class"].value_counts()
+    wrong = counts.reindex(["ship", "harbor", "plane"], fill_value=0).sum()
+    print(f"{wrong / area_km2:.1f} ships, harbours and planes a km² in {area_km2:.2f} km²; {counts.to_dict()}")
+
+
+def coarse_cars(corpus, model):
+    """Scenes of 0.3 m or finer, reduced to 0.6 m. Cars marked difficult may or may not be counted."""
+    cars = []
+    with tempfile.TemporaryDirectory() as folder:
+        for path in sorted((corpus / "isaid/val/labelTxt").iterdir()):
+            gsd = re.search(r"gsd:([\d.]+)", labels := path.read_text())
+            if gsd and (zoom := float(gsd[1]) / COARSE_M) <= 0.5:
+                pixels = cv2.imread(corpus / f"isaid/val/images/{path.stem}.jpg")
+                reduced = cv2.resize(pixels, None, fx=zoom, fy=zoom, interpolation=cv2.INTER_AREA)
+                cv2.imwrite(Path(folder, f"{path.stem}.png"), reduced)
+                cars += re.findall(r"small-vehicle (\d)", labels)
+        counted = len(rsdet.detect(folder, model=model, pixel_size=COARSE_M, classes=["small-vehicle"]))
+    print(f"{counted} cars counted, of {cars.count('0')} labelled, or {len(cars)} with the difficult ones")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (isaid, aerial, radar, town, coarse_cars)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus", type=Path)
+    parser.add_argument("names", nargs="*", choices=parts)
+    parser.add_argument("--model")
+    arguments = parser.parse_intermixed_args()
+    prepare_cpu()
+    for name in arguments.names or parts:
+        parts[name](arguments.corpus, arguments.model)
