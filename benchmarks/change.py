@@ -1,6 +1,6 @@
 """How many true changes `rsdet change` finds, and how many it makes up.
 
-Usage: change.py SPLIT [--model FILE] [--scenes 30]
+Usage: change.py SPLIT [--model FILE] [--scenes 60]
 
 SPLIT is a folder of rasters, or one split of a dataset in DOTA's layout whose labels state `gsd:`. Each scene is
 compared with a copy that is shifted by 2 to 5 m, up to 1.5 times coarser, recoloured and noisy. A tenth of the
@@ -104,7 +104,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("split", type=Path)
     parser.add_argument("--model", help="default: the bundled model")
-    parser.add_argument("--scenes", type=int, default=30)
+    parser.add_argument("--scenes", type=int, default=60)
     arguments = parser.parse_args()
     model, total = Predictor(load_model(arguments.model)), Counter()
     for number, scene in zip(range(arguments.scenes), scenes_of(arguments.split), strict=False):
