@@ -63,10 +63,12 @@ def beside_cloud(pixels, share, rng):
     return np.concatenate([deep(pixels), np.tile(cloud, (3, 1, 2))[..., :width].astype(np.uint16)], 2)
 
 
-def in_sea(pixels, rng):
+def in_sea(pixels, gsd, rng):
     """The values, left and top of a larger raster that has the scene in its middle."""
-    sea = rng.normal(np.percentile(pixels, 5, (1, 2))[:, None, None] * 6 + 200, 10, (3, SEA, SEA)).astype(np.uint16)
-    start, side = (SEA - pixels.shape[1]) // 2, pixels.shape[1]
+    extent = min(SEA, round(SEA * 0.3 / gsd))  # coarse scenes are enlarged for the model
+    sea = rng.normal(np.percentile(pixels, 5, (1, 2))[:, None, None] * 6 + 200, 10, (3, extent, extent))
+    sea = sea.astype(np.uint16)
+    start, side = (extent - pixels.shape[1]) // 2, pixels.shape[1]
     sea[:, start : start + side, start : start + side] = deep(pixels)
     return sea, -start, -start
 
@@ -120,7 +122,7 @@ def measure(model, scenes):
             tallies[name].append(tally(expected, detect(model, rasters, gsd, **options)))
         clip = pixels[:, :HARBOUR, :HARBOUR]
         edge = shapely.box(*ORIGIN, ORIGIN[0] + clip.shape[2] * gsd, ORIGIN[1] - clip.shape[1] * gsd).exterior
-        sea, *corner = in_sea(clip, rng)
+        sea, *corner = in_sea(clip, gsd, rng)
         unstretched = ((sea.clip(206, 1730) - 200) // 6).astype(np.uint8)  # shows what the model itself varies by
         layers = [detect(model, [raster], gsd) for raster in ((clip, 0, 0), (sea, *corner), (unstretched, *corner))]
         alone, *surrounded = (layer[~layer.dwithin(edge, 2 * gsd)] for layer in layers)  # less objects that it cuts
