@@ -78,8 +78,9 @@ def test_without_zones_each_scene_is_one(scene, tmp_path):
     blank = write_raster(tmp_path / "blank.tif", planted(99, 99, [], background=0), nodata=0, **UTM)
     table = rsdet.count(rsdet.detect([scene, empty, blank], model=BlobDetector()))
     assert counts_of(table) == {"port.tif": 64, "empty.tif": 0, "blank.tif": None}
+    table = table.set_index("zone").loc[["port.tif", "empty.tif", "blank.tif"]]
     assert table["covered"].tolist() == pytest.approx([5 / 6, 1, 0], abs=1e-4)
-    assert table["per_km2"][0] == pytest.approx(64 / 0.0125, rel=2e-3)
+    assert table["per_km2"]["port.tif"] == pytest.approx(64 / 0.0125, rel=2e-3)
 
 
 def test_ground_outside_the_area_of_interest_was_not_seen(scene, tmp_path):
