@@ -28,7 +28,7 @@ __all__ = [
     "RsdetError", "calibrate", "change", "count", "detect", "ensemble", "eval", "export_model", "import_model",
     "list_models", "model_info", "pull_model", "read_provenance", "split", "train",
 ]  # fmt: skip
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Huge pages spare a CPU most of its page faults. PyTorch reads this when it makes its first tensor.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
