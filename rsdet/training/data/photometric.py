@@ -30,7 +30,7 @@ def imitate_sensor(
     if rng.random() < _JPEG_SHARE and pixels.shape[2] == 3:
         encoded = cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, int(rng.integers(35, 85))])[1]
         pixels = np.asarray(cv2.imdecode(encoded, cv2.IMREAD_COLOR))
-    return resize(pixels, size, size, cv2.INTER_CUBIC) if is_coarsened else pixels
+    return resize(np.asarray(pixels), size, size, cv2.INTER_CUBIC) if is_coarsened else pixels
 
 
 def _recolour(pixels: NDArray[Any], rng: np.random.Generator) -> NDArray[Any]:
