@@ -11,8 +11,6 @@ from measure import SHARED
 import rsdet
 from rsdet.datasets.loading import LabelSource
 
-STEPS = 600
-
 
 def write_upright(source, folder):
     """A copy of the `train` split whose labels are the oriented ones' hulls."""
@@ -31,7 +29,7 @@ def compare(data, folder, **options):
     hulls = write_upright(data, folder / "hulls")
     for kind, labels in (("oriented", data / "train"), ("upright", hulls), ("naive", hulls)):
         began = time.process_time()
-        model = rsdet.train(labels, folder / f"{kind}-run", steps=STEPS, val=0, learn_angles=kind != "naive", **options)
+        model = rsdet.train(labels, folder / f"{kind}-run", val=0, learn_angles=kind != "naive", **options)
         took, scores = time.process_time() - began, rsdet.eval(data / "test", model=model)
         print(f"{data.name}, {kind} labels: AP50 {100 * scores['map']:.1f}, after {took:.0f} CPU-seconds", flush=True)
 
@@ -39,9 +37,9 @@ def compare(data, folder, **options):
 def upright_ssdd(folder):
     if "RSDET_CORPUS" not in os.environ:
         sys.exit("Set RSDET_CORPUS to the folder that holds ssdd; see docs/benchmarks.md.")
-    compare(Path(os.environ["RSDET_CORPUS"], "ssdd"), folder, radar=True)
+    compare(Path(os.environ["RSDET_CORPUS"], "ssdd"), folder, steps=300, radar=True)
 
 
 def upright_hrsc2016(folder):
-    """From ImageNet, since the bundled model has seen this set's oriented labels."""
-    compare(SHARED / "data/aerial/hrsc2016", folder, model="strip-rcnn-n")
+    """The bundled model has seen this set's oriented training labels, so this shows what each kind of label keeps."""
+    compare(SHARED / "data/aerial/hrsc2016", folder, steps=200)
