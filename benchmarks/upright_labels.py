@@ -1,8 +1,12 @@
-"""What upright labels cost: AP50 on oriented test labels, after the same training on three kinds of label."""
+"""What upright labels cost: AP50 on oriented test labels, after the same training on three kinds of label.
 
-import os
+Usage: upright_labels.py CORPUS [ssdd] [hrsc2016]
+"""
+
 import sys
+import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -34,12 +38,13 @@ def compare(data, folder, **options):
         print(f"{data.name}, {kind} labels: AP50 {100 * scores['map']:.1f}, after {took:.0f} CPU-seconds", flush=True)
 
 
-def upright_ssdd(folder):
-    if "RSDET_CORPUS" not in os.environ:
-        sys.exit("Set RSDET_CORPUS to the folder that holds ssdd; see docs/benchmarks.md.")
-    compare(Path(os.environ["RSDET_CORPUS"], "ssdd"), folder, steps=300, radar=True)
-
-
-def upright_hrsc2016(folder):
-    """The bundled model has seen this set's oriented training labels, so this shows what each kind of label keeps."""
-    compare(SHARED / "data/aerial/hrsc2016", folder, steps=200)
+if __name__ == "__main__":
+    corpus, *names = sys.argv[1:] or sys.exit(__doc__)
+    runs = {
+        "ssdd": partial(compare, Path(corpus, "ssdd"), steps=300, radar=True),
+        # The bundled model has seen this set's oriented training labels, so this shows what each kind of label keeps.
+        "hrsc2016": partial(compare, SHARED / "data/aerial/hrsc2016", steps=200),
+    }
+    for name in names or runs:
+        with tempfile.TemporaryDirectory() as scratch:
+            runs[name](Path(scratch))
