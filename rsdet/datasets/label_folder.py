@@ -61,13 +61,15 @@ class LabelFolder:
         return sorted(filter(None, labelled | pictured))
 
     def choose(self, wanted: Sequence[str], *, exact: bool) -> str | None:
-        """The first of `wanted` that there is, or else the only one, unless that is for testing."""
+        """The first of `wanted` that there is, or else the only one, unless that is kept for scoring."""
         wanted = [split_name(name) or name.lower() for name in wanted]
         if any("imagesets" in str(listing.source).lower() for listing in self._listings.values()):
             wanted.sort(key=lambda name: name not in ("trainval", "test"))  # as HRSC2016 and DIOR-R are used
         if split := next((name for name in wanted if name in self.splits), None):
             return split
-        if len(self.splits) == 1 and not exact and self.splits != ["test"]:
+        # A YAML must name a `val` split, so there a lone one says nothing of what the images are kept for.
+        is_reserved = self.splits == ["test"] or (self.splits == ["val"] and wanted[0] == "train" and not self._config)
+        if len(self.splits) == 1 and not exact and not is_reserved:
             log.warning(
                 "%s has no %s split, so its only split, %s, is used.", self.folder.root, wanted[0], *self.splits
             )

@@ -52,11 +52,11 @@ def save_again(source, kind, path):
     elif kind == "reflectance":
         values = (values / 600 + 0.02).astype(np.float32)
     elif kind == "south-up":
-        values, grid = values[:, ::-1], grid * Affine(1, 0, 0, 0, -1, height)
+        values, grid = values[:, ::-1], grid @ Affine(1, 0, 0, 0, -1, height)
     elif kind == "shifted":
-        values, grid = np.pad(values, ((0, 0), (333, 0), (517, 0))), grid * Affine.translation(-517, -333)
+        values, grid = np.pad(values, ((0, 0), (333, 0), (517, 0))), grid @ Affine.translation(-517, -333)
     else:
-        target, transform, shape = crs, grid * Affine.scale(0.25), (4 * height, 4 * width)
+        target, transform, shape = crs, grid @ Affine.scale(0.25), (4 * height, 4 * width)
         if kind == "degrees at 60 north":
             target, bounds = "EPSG:4326", rasterio.transform.array_bounds(height, width, grid)
             transform, *size = calculate_default_transform(
@@ -98,12 +98,12 @@ def test_cars_at_60_cm_are_enlarged_enough(shared, model):
 
 
 def test_seven_mask_encodings_give_the_same_cars(shared, model):
-    # The faintest of the four cars scores about the default threshold.
-    found = rsdet.detect(shared / "data/rasters/usgs-hro", model=model, classes=["small-vehicle"], min_score=0.3)
-    with rasterio.open(next((shared / "data/rasters/usgs-hro").glob("*.tif"))) as raster:
-        bays = shapely.box(*raster.transform * (125, 130), *raster.transform * (212, 80))
+    paths = sorted((shared / "data/rasters/usgs-hro").glob("*.tif"))
+    with rasterio.open(paths[0]) as raster:
+        bays = shapely.box(*raster.transform @ (125, 130), *raster.transform @ (212, 80))
     # The files mask different pixels, so their weak false alarms elsewhere differ.
-    scenes = [part for _, part in found[found.centroid.within(bays)].groupby("scene")]
+    layers = (rsdet.detect(path, model=model, classes=["small-vehicle"], min_score=0.3) for path in paths)
+    scenes = [found[found.centroid.within(bays)] for found in layers]
     assert len(scenes) == 7 and all(len(cars) == 4 and share_found(scenes[0], cars) == 1 for cars in scenes)
 
 
