@@ -193,7 +193,9 @@ def _local_unit_m(grid: CRS) -> float | None:
 
 
 def _spread(gcps: Sequence[GroundControlPoint], size: Points) -> float:
-    return float(shapely.MultiPoint([(point.col, point.row) for point in gcps]).convex_hull.area / size.prod())
+    """The share of the raster that the points enclose. A clip keeps the points that now lie outside it."""
+    hull = shapely.MultiPoint([(point.col, point.row) for point in gcps]).convex_hull
+    return float((hull & shapely.box(0, 0, *size)).area / size.prod())
 
 
 def _is_roughly_placed(raster: DatasetReader) -> bool:

@@ -74,8 +74,9 @@ def test_counts_equal_a_spatial_join(boxes, tmp_path, ending, zone_crs):
 
 
 def test_without_zones_each_scene_is_one(scene, tmp_path):
-    empty = write_raster(tmp_path / "empty.tif", planted(99, 99, []), **UTM)
-    blank = write_raster(tmp_path / "blank.tif", planted(99, 99, [], background=0), nodata=0, **UTM)
+    east, south = (UTM | {"transform": UTM["transform"] @ Affine.translation(*by)} for by in ((2000, 0), (0, 2000)))
+    empty = write_raster(tmp_path / "empty.tif", planted(99, 99, []), **east)
+    blank = write_raster(tmp_path / "blank.tif", planted(99, 99, [], background=0), nodata=0, **south)
     table = rsdet.count(rsdet.detect([scene, empty, blank], model=BlobDetector()))
     assert counts_of(table) == {"port.tif": 64, "empty.tif": 0, "blank.tif": None}
     table = table.set_index("zone").loc[["port.tif", "empty.tif", "blank.tif"]]

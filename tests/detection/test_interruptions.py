@@ -88,7 +88,8 @@ def test_a_run_killed_at_random_points_gives_the_same_objects(scene, tmp_path):
     command = [sys.executable, "-c", KILLED_RUNS, scene, out]
     trace = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=True).stdout
     assert trace.count(".K") >= 2 and trace.count(".") <= TILES + IN_FLIGHT * trace.count("K")
-    assert pyogrio.read_dataframe(out).to_wkb().equals(rsdet.detect(scene, model=BlobDetector(), **TILING).to_wkb())
+    written = pyogrio.read_dataframe(out).drop(columns="review")
+    assert written.to_wkb().equals(rsdet.detect(scene, model=BlobDetector(), **TILING).to_wkb())
 
 
 @posix_only

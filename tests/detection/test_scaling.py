@@ -11,6 +11,7 @@ import pytest
 import rasterio
 import torch
 from helpers import EXAMPLES, UTM, BlobDetector, assert_one_sentence, planted, write_raster
+from rasterio import Affine
 
 import rsdet
 from rsdet.checkpoints.store import load_model
@@ -62,7 +63,8 @@ def test_batches_span_scenes_and_skip_blank_tiles(tmp_path, monkeypatch, batch):
     for number, width in enumerate((200, 900, 300, 500)):
         values = planted(260, width, [(x, 100, 50, 14, x) for x in range(60, width - 40, 90)]) * (number != 2)
         values[..., 330:640] = 0
-        write_raster(tmp_path / f"{number}.tif", values, **UTM)
+        apart = UTM["transform"] @ Affine.translation(0, 1000 * number)
+        write_raster(tmp_path / f"{number}.tif", values, **UTM | {"transform": apart})
     expected = rsdet.detect(tmp_path, model=BlobDetector(), tile=128, overlap=60)
     executor = local.TileExecutor
     monkeypatch.setattr(local, "TileExecutor", lambda *given: executor(*given[:2], batch * 128**2))

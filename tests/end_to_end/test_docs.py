@@ -72,6 +72,8 @@ def analysts_folder(tmp_path_factory):
             shutil.copyfile(next((tiles / kind).iterdir()), folder / "data" / name / kind / f"scene{number}.{ending}")
         with rasterio.open(folder / "data" / name / f"images/scene{number}.tif", "r+") as raster:
             raster.transform @= rasterio.Affine.translation(5000 * (number + 1), 0)  # or they would be known as one
+            if name.endswith("test"):  # and so they would by their pixels
+                raster.write(raster.read()[:, ::-1])
     shutil.rmtree(folder / "tiles")
     rsdet.eval(folder / "data/dota", split="val", submission=folder / "results.zip")
     for name, ending in (("ours", "gpkg"), ("theirs", "geojson")):

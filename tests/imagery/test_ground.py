@@ -95,7 +95,8 @@ def test_a_planted_target_comes_back_within_half_a_pixel(tmp_path, ending):
     out = tmp_path / f"boxes.{ending}"
     rsdet.detect(scene, out, model=BlobDetector())
     layer = geopandas.read_parquet(out) if ending == "parquet" else pyogrio.read_dataframe(out)
-    assert list(layer.columns) == ["class", "score", "length_m", "width_m", "azimuth", "scene", "geometry"]
+    fields = ["class", "score", "length_m", "width_m", "azimuth", "scene", "at_edge"]
+    assert [name for name in layer.columns if name != "review"] == [*fields, "geometry"]
     assert layer.crs.to_epsg() == (4326 if ending == "geojson" else 32631)
     expected = shapely.box(*UTM["transform"] @ (1200, 115), *UTM["transform"] @ (1260, 95))
     assert shapely.hausdorff_distance(layer.to_crs(32631).geometry[0], expected) < 0.01 * 0.25

@@ -148,6 +148,7 @@ def test_hard_batches_give_finite_losses_and_gradients(kind):
         kind.split()[0]
     ]
     detector = build_detector("strip-rcnn-n", 2)
+    detector.rpn.objectness.bias.data.fill_(-2)  # so that even empty ground has false alarms to learn from
     with torch.autocast("cpu", torch.bfloat16, enabled="bf16" in kind):
         losses = detector.losses(torch.randn(2, 3, 256, 256), [(256, 256)] * 2, [targets(boxes)] * 2, CROP_ASSIGNER)
     total = sum(losses.values())

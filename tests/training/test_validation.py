@@ -182,7 +182,7 @@ def test_labels_in_pixels_go_to_the_picture_that_they_name(tmp_path):
 
 def test_eval_scores_a_partly_labelled_training_raster_as_validation_did(tmp_path):
     boxes = [box for box, _ in scattered(0)]
-    unlabelled = [(x + 900, *rest) for x, *rest in boxes]
+    unlabelled = [(x + 900, *rest) for (x, *rest), _ in scattered(1)]
     scene = write_raster(tmp_path / "a.tif", planted(300, 1400, boxes + unlabelled), **UTM)
     labels = write_labels(tmp_path / "a.gpkg", boxes, "target")
     detector = BlobDetector()

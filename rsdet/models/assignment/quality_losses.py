@@ -20,7 +20,7 @@ from rsdet.models.roi_head import RoiHead
 from rsdet.models.rpn import OrientedRpn
 
 # For each crop of 256 x 256 pixels.
-_NEGATIVE_ANCHORS, _NEGATIVE_ROIS, _OBJECT_ROIS, _CELLS_PER_CROP = 160, 16, 16, 64 * 64
+_NEGATIVE_ANCHORS, _NEGATIVE_ROIS, _OBJECT_ROIS, _CELLS_PER_CROP = 480, 16, 16, 64 * 64
 _NEGLIGIBLE_LOGIT = -3.2  # a negative's focal loss is then under 1e-4
 _SPARE_IOU = 0.6  # an anchor that fits this well, and is not needed, is no example of background
 _NEAR_IOU = 0.1
@@ -70,7 +70,7 @@ def _decode(rpn: OrientedRpn, dense: LevelOutput, anchor: Tensor) -> Tensor:
 def _hardest(
     rpn: OrientedRpn, dense: LevelOutput, spare_logits: Tensor, targets: BatchTargets, count: int
 ) -> _Negatives:
-    logits, anchor = spare_logits.topk(count, 1)
+    logits, anchor = spare_logits.topk(min(count, spare_logits.shape[1]), 1)
     iou, match = targets.best_match(_decode(rpn, dense, anchor))
     doubtful = iou > torch.where(targets.padded_labels.gather(1, match) == IGNORED, _NEAR_IOU, _SPARE_IOU)
     # Where only some classes are labelled, a promising anchor may be an object of another.

@@ -11,7 +11,8 @@ from rsdet.support.files import sole_writer, staged
 from rsdet.training.config.settings import TrainingSettings
 
 FORMAT_VERSION = 3
-_IMPLIED_BY_VERSION = {1: {"val": 0, "reduce_long": False, "mining_rounds": 0}, 2: {"mining_rounds": 0}}
+_BEFORE_3 = {"mining_rounds": 0, "learn_angles": False}
+_IMPLIED_BY_VERSION = {1: {"val": 0, "reduce_long": False} | _BEFORE_3, 2: _BEFORE_3}
 
 
 class RunFolder:
