@@ -1,4 +1,4 @@
-"""The bundled models' accuracy. Usage: accuracy.py CORPUS [--model FILE] [NAME]..."""
+"""A model's accuracy, by default the bundled one's. Usage: accuracy.py CORPUS [--model FILE] [NAME]..."""
 
 import argparse
 import re
@@ -32,10 +32,6 @@ def aerial(_, model):
     show(SHARED / "data/aerial/hrsc2016/test", model)
 
 
-def radar(corpus, model):
-    show(corpus / "ssdd/test", model or "strip-rcnn-n-sar")
-
-
 def town(corpus, model):
     """An inland town, where every ship, harbour and plane is a false alarm."""
     area_km2 = 0
@@ -63,7 +59,7 @@ def coarse_cars(corpus, model):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (isaid, aerial, radar, town, coarse_cars)}
+    parts = {part.__name__: part for part in (isaid, aerial, town, coarse_cars)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
     parser.add_argument("names", nargs="*", choices=parts)

@@ -29,6 +29,7 @@ class ModelInfo:
     min_score: float | None = None  # the threshold that did best on validation data
     class_min_scores: dict[str, float] = field(default_factory=dict)  # at which each class's count came out right
     class_lengths_m: dict[str, tuple[float, float]] = field(default_factory=dict)  # shortest and longest plausible
+    inherited_scenes: int = 0  # this many of `training_scenes`, the first, are its starting model's
     rates_fit: bool = False  # without `taught_by_fit`, its objectness still says how well a box fits
     radar: bool = False  # it takes radar amplitude, not an optical picture
 

@@ -81,14 +81,16 @@ def train(
     if resuming := folder.checkpoint.exists():
         resolved, info = folder.read_settings()
         start, classes = InitialWeights(resolved.architecture, SCRATCH), info.classes
+        seen = info.training_scenes[: info.inherited_scenes]
     else:
         start = InitialWeights(asked.get("architecture"), start_from, as_published="recipe" in asked)
         inherited = {"bands": start.info.band_numbers, "radar": start.info.radar} if start.info else {}
+        seen = start.info.training_scenes if start.info else ()
         resolved = overrides.resolve(inherited | asked, start.architecture)
 
     with init_distributed(device) as world, folder.locked(world.is_main):
         world.from_main(lambda: folder.check(resume))  # another run may have ended here meanwhile
-        parts = TrainingData.load(as_list(data), source, classes, resolved)
+        parts = TrainingData.load(as_list(data), source, classes, resolved, seen)
         files = [file for part in (*parts.training, *parts.validation) for file in part.files]
         check_outputs([folder.model, folder.checkpoint, *folder.reports], [*files, labels, aoi, settings, start.path])
         rasters, coarsest_m = (
@@ -186,6 +188,7 @@ def _describe(
         crop_px=settings.crop if needs_reduction(rasters.scenes, settings) else None,
         terms="; ".join(filter(None, [terms, None if terms == info.terms else inherited])) or info.terms,
         training_scenes=tuple(dict.fromkeys(info.training_scenes + records)),
+        inherited_scenes=len(set(info.training_scenes)),
     )
 
 

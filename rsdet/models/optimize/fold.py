@@ -69,7 +69,7 @@ def _fold(module: nn.Module) -> None:
             _fold(child)
     # Outside StripNet's blocks, a norm that is declared after a convolution is applied right after it.
     for (conv_name, conv), (norm_name, norm) in itertools.pairwise(list(module.named_children())):
-        if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
+        if isinstance(conv, nn.Conv2d) and type(norm) is nn.BatchNorm2d:  # a subclass may also activate
             setattr(module, conv_name, fuse_conv_bn_eval(conv, norm))
             setattr(module, norm_name, nn.Identity())
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Self
 
 from rsdet.checkpoints.scene_record import SceneRecord
@@ -27,8 +28,14 @@ class TrainingData:
 
     @classmethod
     def load(
-        cls, data: Sequence[PathLike], source: LabelSource, wanted: Sequence[str] | None, settings: TrainingSettings
+        cls,
+        data: Sequence[PathLike],
+        source: LabelSource,
+        wanted: Sequence[str] | None,
+        settings: TrainingSettings,
+        seen: Sequence[SceneRecord],
     ) -> Self:
+        """`seen` is what the starting model was trained on."""
         datasets = source.load(data, ("train", "trainval"))
         classes = _classes(datasets, wanted)
         if source.is_layer and source.aoi is None:
@@ -40,7 +47,7 @@ class TrainingData:
             has_val = dataset.split == "train" and "val" in source.splits(path)
             stated = source.load([path], ("val",))[0] if has_val else None
             stated = replace(stated, scenes=stated.with_images()) if stated and stated.has_labels else None
-            kept, held_out = hold_out(dataset, 0 if stated else settings.val, settings.seed)
+            kept, held_out = _hold_out_unseen(dataset, 0 if stated else settings.val, settings.seed, seen)
             training.append(kept)
             validation += filter(None, [stated or held_out])
         return cls(training, validation, classes)
@@ -59,6 +66,20 @@ class TrainingData:
                 )
             unseen += [replace(dataset, scenes=scenes)] if scenes else []
         return unseen
+
+
+def _hold_out_unseen(
+    dataset: Dataset, share: float, seed: int, seen: Sequence[SceneRecord]
+) -> tuple[Dataset, Dataset | None]:
+    """A scene that the starting model has seen cannot be scored, so holding it out would only waste it."""
+    if not (share and seen):
+        return hold_out(dataset, share, seed)
+    known, scenes = TrainingScenes(seen), dataset.with_images()
+    is_new = [known.unseen_part(scene, dataset.split) is not None for scene in scenes]
+    if not any(is_new):
+        return replace(dataset, scenes=scenes), None
+    kept, held_out = hold_out(replace(dataset, scenes=list(compress(scenes, is_new))), share, seed)
+    return replace(kept, scenes=[*kept.scenes, *compress(scenes, (not new for new in is_new))]), held_out
 
 
 def _classes(datasets: Sequence[Dataset], wanted: Sequence[str] | None) -> ClassList:
