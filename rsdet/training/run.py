@@ -172,7 +172,7 @@ def _describe(
 ) -> ModelInfo:
     labelled = [(scene, dataset.split) for dataset in parts.training for scene in dataset.scenes]
     with ThreadPoolExecutor(torch.get_num_threads()) as readers:
-        records = tuple(readers.map(lambda pair: leakage.record(*pair, among=len(labelled)), labelled))
+        records = tuple(readers.map(lambda pair: leakage.record(pair[0], pair[1], among=len(labelled)), labelled))
     info = start.info or ModelInfo(start.architecture, tuple(parts.classes.names))
     inherited = f"starting weights: {info.terms.removeprefix('starting weights: ')}" if start.info else None
     return replace(
