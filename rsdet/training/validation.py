@@ -55,6 +55,10 @@ def validate(
     pooled, info = _pooled(parts, pipeline.classes), model.info
     strictly_above = LAYOUTS[datasets[0].layout].devkit_rules
     scores = Scores(pooled.found, pooled.truth, metric="voc07", strictly_above=strictly_above)
+    if unscored := [name for name in info.classes if name not in scores.classes]:
+        log.warning(
+            "Validation has no object of these classes, so its figures leave them out: %s.", ", ".join(unscored)
+        )
     min_score, class_min_scores = choose_thresholds(scores, whole_scenes)
     calibration = fit_calibration(pooled, str(pipeline), "validation scenes", model.name, pipeline.members[0].weights)
     info = replace(info, calibration=calibration, min_score=min_score, class_min_scores=class_min_scores)
