@@ -76,6 +76,8 @@ def _hold_out_unseen(
         return hold_out(dataset, share, seed)
     known, scenes = TrainingScenes(seen), dataset.with_images()
     is_new = [known.unseen_part(scene, dataset.split) is not None for scene in scenes]
+    if not all(is_new):
+        log.warning("Not held out, as the starting model has seen them: %d scenes.", is_new.count(False))
     if not any(is_new):
         return replace(dataset, scenes=scenes), None
     kept, held_out = hold_out(replace(dataset, scenes=list(compress(scenes, is_new))), share, seed)
