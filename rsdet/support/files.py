@@ -18,6 +18,9 @@ from rsdet.support.side_files import files_of, files_under, shapefile_parts
 PathLike = str | os.PathLike[str]
 PREVIEW_MARK = "rsdet preview"  # in the header of our pictures, which are no scenes
 SCRATCH_PREFIX = ".rsdet-"  # of drafts and locks, which a killed process leaves behind
+# A helper that was starting when its parent died, such as multiprocessing's resource tracker, shares the parent's lock
+# until it closes the descriptors that it inherited. Windows, too, frees a dead process's locks only after a while.
+_LOCK_WAIT_S = 5.0
 
 
 def as_list(paths: PathLike | Iterable[PathLike]) -> list[PathLike]:
@@ -97,9 +100,9 @@ def staged_folder(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def sole_writer(path: Path, *, is_folder: bool = False) -> Iterator[None]:
-    """Refuses at once if another process is writing `path`. The system frees the lock even of a killed process."""
+    """Refuses if another process is writing `path`. The system frees the lock even of a killed process."""
     stem = _scratch_stem(path / SCRATCH_PREFIX if is_folder else path)
-    lock = FileLock(f"{stem}.lock", blocking=False)
+    lock = FileLock(f"{stem}.lock", timeout=_LOCK_WAIT_S)
     with _created(path if is_folder else path.parent):
         with writing(path):
             try:

@@ -97,20 +97,39 @@ def test_a_failure_leaves_nothing_behind():
     assert set(Path().rglob("*")) == before
 
 
-def test_a_folder_has_one_writer_until_that_one_is_killed():
-    program = """
+WRITER = """
+import os, time
 from pathlib import Path
 from rsdet.support.files import sole_writer, staged_folder
 with sole_writer(Path("run"), is_folder=True), staged_folder(Path("run")):
+    {}
     print(flush=True)
     input()
 """
-    with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as first:
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork")
+
+
+@pytest.mark.parametrize(
+    "helper",
+    [
+        "pass",
+        # A loader's worker, which outlives its parent.
+        pytest.param("os.fork() or (os.read(0, 1), os._exit(0))", marks=posix_only),
+        # A program that is being started, whose fork runs none of Python's handlers.
+        pytest.param("__import__('ctypes').PyDLL(None).fork() or (time.sleep(0.5), os._exit(0))", marks=posix_only),
+    ],
+)
+def test_a_folder_has_one_writer_until_that_one_is_killed(helper, monkeypatch):
+    command = [sys.executable, "-c", WRITER.format(helper)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as first:
         first.stdout.readline()
-        with pytest.raises(OutputError, match="another rsdet command"), sole_writer(Path("run"), is_folder=True):
-            pass
+        with monkeypatch.context() as impatient, pytest.raises(OutputError, match="another rsdet command"):
+            impatient.setattr("rsdet.support.files._LOCK_WAIT_S", 0)
+            with sole_writer(Path("run"), is_folder=True):
+                pass
         first.kill()
-    assert os.listdir("run")
-    with sole_writer(Path("run"), is_folder=True):
-        pass
+        first.wait()
+        assert os.listdir("run")
+        with sole_writer(Path("run"), is_folder=True):
+            pass
     assert not os.listdir("run")
