@@ -62,19 +62,20 @@ import os, random, signal, sys, time
 import rsdet, rsdet.detection.run
 from helpers import BlobDetector
 
-class Slow(BlobDetector):
+class Doomed(BlobDetector):
     def __call__(self, pixels, min_score):
-        time.sleep(0.01)
+        if len(self.tiles) == last:  # an unhandled alarm kills outright, and within three tiles on any machine
+            signal.setitimer(signal.ITIMER_REAL, delay)
         os.write(1, b".")
+        time.sleep(0.01)
         return super().__call__(pixels, min_score)
 
 random.seed(0)
-for attempt in range(1000):
+for attempt in range(100):
+    last, delay = random.randrange(6), random.uniform(0.001, 0.03)
     if not (child := os.fork()):
-        rsdet.detect(sys.argv[1], sys.argv[2], model=Slow(), tile=256, overlap=80)
+        rsdet.detect(sys.argv[1], sys.argv[2], model=Doomed(), tile=256, overlap=80)
         os._exit(0)
-    time.sleep(random.uniform(0, 0.1 + 0.02 * attempt))
-    os.kill(child, signal.SIGKILL)
     os.waitpid(child, 0)
     if os.path.exists(sys.argv[2]):
         break
