@@ -23,5 +23,5 @@ def predict_batch(
     unreduced = predict(pixels)
     if not info.crop_px or min(pixels.shape[1:3]) < REDUCTION:
         return unreduced
-    pairs = zip(unreduced, predict(reduce(pixels)), strict=True)
-    return [join_ranges(short, reduced.scaled(REDUCTION, REDUCTION), info.crop_px) for short, reduced in pairs]
+    reduced = Detections.of_batch(predict(reduce(pixels))).scaled(REDUCTION, REDUCTION)
+    return join_ranges(Detections.of_batch(unreduced), reduced, info.crop_px).by_image(len(pixels))

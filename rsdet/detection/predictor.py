@@ -76,7 +76,8 @@ class BasePredictor(ABC):
                 size = np.maximum((original * self.fit_px / original.max() + 0.5).astype(int), 1)
                 batch = [resize(pixels, int(size[0]), int(size[1]), cv2.INTER_LINEAR) for pixels in batch]
             try:
-                results += [boxes.scaled(*original / size) for boxes in self._predict(np.stack(batch), min_score)]
+                found = self._predict(np.stack(batch), min_score)
+                results += [boxes.scaled(*original / size) for boxes in found] if self.fit_px else found
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise

@@ -21,7 +21,8 @@ class TTAEnsemble:
         results: list[list[Detections]] = [[] for _ in tiles]
         for member, flipped in self.variants:
             batch = member.predict_batch([pixels[:, ::-1] if flipped else pixels for pixels in tiles], min_score)
-            for by_variant, pixels, rows in zip(results, tiles, map(Detections.rows, batch), strict=True):
+            by_tile = Detections.join(batch).rows().split(list(map(len, batch)))  # one copy from a GPU serves all
+            for by_variant, pixels, rows in zip(results, tiles, by_tile, strict=True):
                 if flipped:
                     rows[:, 0], rows[:, 4] = pixels.shape[1] - rows[:, 0], -rows[:, 4]
                 by_variant.append(Detections.from_rows(rows))

@@ -70,15 +70,18 @@ class RotatedCoder:
         ]
         return torch.stack(deltas, 1) / rois.new_tensor(self.stds)
 
-    def decode(self, rois: Tensor, deltas: Tensor, image_size: tuple[int, int] | None = None) -> Tensor:
-        """Canonical boxes. With an image's (height, width), their centres are held within it."""
+    def decode(self, rois: Tensor, deltas: Tensor, image_size: tuple[int, int] | Tensor | None = None) -> Tensor:
+        """Canonical boxes. With a (height, width), for all or for each, their centres are held within it."""
         px, py, pw, ph, roi_angle = rois.unbind(1)
         dx, dy, dw, dh, turn = (deltas * deltas.new_tensor(self.stds)).unbind(1)
         cos, sin = roi_angle.cos(), roi_angle.sin()
         cx, cy = px + dx * pw * cos - dy * ph * sin, py + dx * pw * sin + dy * ph * cos
+        if image_size is not None:
+            height, width = torch.as_tensor(image_size, device=rois.device).unbind(-1)
+            cx, cy = cx.clamp(min=0).minimum(width - 1), cy.clamp(min=0).minimum(height - 1)
         boxes = [
-            cx.clamp(0, image_size[1] - 1) if image_size else cx,
-            cy.clamp(0, image_size[0] - 1) if image_size else cy,
+            cx,
+            cy,
             pw * dw.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp(),
             ph * dh.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp(),
             roi_angle + turn,

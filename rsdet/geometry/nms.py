@@ -18,6 +18,15 @@ def highest(values: Tensor, count: int) -> Tensor:
     return values.argsort(descending=True)[:count] if is_exporting() else values.topk(min(count, len(values))).indices
 
 
+def among_highest(values: Tensor, count: int, groups: Tensor, group_count: int) -> Tensor:
+    """Whether each value is one of the `count` highest of its group."""
+    if not is_exporting() and len(values) <= count:
+        return torch.ones_like(groups, dtype=torch.bool)
+    place = (groups * values.shape[0] + _best_first(values).argsort()).argsort().argsort()
+    members = groups.new_zeros(group_count).scatter_add(0, groups, torch.ones_like(groups))
+    return place - (members.cumsum(0) - members)[groups] < count
+
+
 def rotated_nms(boxes: Tensor, scores: Tensor, iou_threshold: float, groups: Tensor | None = None) -> Tensor:
     """Indices of the boxes kept, best first. Only boxes of one group suppress each other."""
     first, second = _rivals(hulls(boxes), groups)
@@ -35,7 +44,7 @@ def hull_nms(outlines: Tensor, scores: Tensor, iou_threshold: float, groups: Ten
     centre, size = (outlines[:, :2] + outlines[:, 2:]) / 2, outlines[:, 2:] - outlines[:, :2]
     core = size / 2 * (1.001 - iou_threshold) / (1 + iou_threshold)
     first, second = _rivals(torch.cat([centre - core, centre + core], 1), groups)
-    clash = paired_hull_iou(outlines[first], outlines[second]) > iou_threshold
+    clash = where(paired_hull_iou(outlines[first], outlines[second]) > iou_threshold)
     return suppress(scores, first[clash], second[clash])
 
 
@@ -47,9 +56,9 @@ def suppress(
     Each round settles the items that have no better, unsettled rival, and asks `clash` about their
     pairs alone. A cluster of n near-copies thus costs n polygon clippings, not n squared.
     """
-    order = scores.argsort(descending=True) if is_exporting() else scores.argsort(descending=True, stable=True)
+    order = _best_first(scores)
     rank = order.argsort()
-    ordered = rank[first] < rank[second]
+    ordered = where(rank[first] < rank[second])
     better, worse = first[ordered], second[ordered]
     dropped = torch.zeros_like(order, dtype=torch.bool)
     if is_exporting():  # a graph has no loop; each round drops what the last round's survivors clash with
@@ -60,14 +69,27 @@ def suppress(
     while len(better):
         waiting = torch.zeros_like(dropped).index_fill_(0, worse, True)
         settled = ~waiting[better]
-        rival = worse[settled]
-        dropped[rival[clash(better[settled], rival)] if clash else rival] = True
-        still_open = ~(settled | dropped[better] | dropped[worse])
+        due = where(settled)
+        rival = worse[due]
+        dropped.index_fill_(0, rival[clash(better[due], rival)] if clash else rival, True)
+        still_open = where(~(settled | dropped[better] | dropped[worse]))
         better, worse = better[still_open], worse[still_open]
     return order[~dropped[order]]
 
 
+def where(mask: Tensor) -> Tensor:
+    """A mask as indices. A GPU waits for the host each time that a mask selects, and here only once."""
+    return mask.nonzero()[:, 0]
+
+
+def _best_first(scores: Tensor) -> Tensor:
+    return scores.argsort(descending=True) if is_exporting() else scores.argsort(descending=True, stable=True)
+
+
 def _rivals(outlines: Tensor, groups: Tensor | None) -> tuple[Tensor, Tensor]:
+    if groups is not None and not is_exporting():  # side by side, groups make few pairs that are only to be dropped
+        outlines = outlines.clone()
+        outlines[:, ::2] += groups[:, None] * _GROUP_SPACING_PX
     first, second = touching_pairs(outlines, outlines)
-    rivals = first != second if groups is None else (first != second) & (groups[first] == groups[second])
+    rivals = where(first != second if groups is None else (first != second) & (groups[first] == groups[second]))
     return first[rivals], second[rivals]

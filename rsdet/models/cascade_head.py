@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from rsdet.geometry.boxes import hulls, upright
 from rsdet.geometry.coders import RotatedCoder
 from rsdet.geometry.detections import Detections
-from rsdet.models.assignment.targets import Sampler, Size, Targets
+from rsdet.models.assignment.targets import Sampler, Targets
 from rsdet.models.ops.roi_align import pool_pyramid
 from rsdet.models.roi_head import TwoLayerHead
 
@@ -40,14 +40,14 @@ class CascadeHead(nn.Module):
         maps: Sequence[Tensor],
         rois: Tensor,
         image: Tensor,
-        size: Size,
+        sizes: Tensor,
         min_score: float,
         objectness_prior: Tensor,
     ) -> Detections:
         rois = self.upright.as_rois(rois)
         logits, hidden = self.upright.classify(self.upright.pool(maps, rois, image))
         return self.oriented.detect(
-            maps, self.upright.turn(rois, hidden), image, size, min_score, objectness_prior, prior=logits
+            maps, self.upright.turn(rois, hidden), image, sizes, min_score, objectness_prior, prior=logits
         )
 
     def losses(

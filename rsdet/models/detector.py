@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.compiler import is_exporting
 
 from rsdet.geometry.detections import NMS_IOU, Detections
+from rsdet.geometry.nms import where
 from rsdet.geometry.overlap import in_blocks
 from rsdet.models.assignment.quality_losses import task_aligned_losses
 from rsdet.models.assignment.targets import AssignerConfig, Size, Targets
@@ -19,7 +20,7 @@ from rsdet.models.rpn import OrientedRpn
 CONFIDENT = 0.5
 _CANDIDATES_PER_OBJECT = 10  # before NMS, one object can take this much of the budget
 _PROMISING_SCORE = 0.25
-_ROIS_AT_ONCE = 1024  # bounds memory on crowded tiles
+_CPU_ROIS_AT_ONCE, _GPU_ROIS_AT_ONCE = 1024, 16384  # these bound memory on crowded tiles
 
 
 def scaled_budget(budget: int, images: Tensor) -> int:
@@ -28,18 +29,24 @@ def scaled_budget(budget: int, images: Tensor) -> int:
 
 
 def grow_until_uncrowded(
-    attempt: Callable[[int], tuple[Detections, Tensor]], budget: int, min_score: float
-) -> Detections:
-    """Raises the budget of candidates while many confident objects fill it, so that no crowd is capped.
+    attempt: Callable[[slice, int], tuple[Detections, Tensor]], images: range, budget: int, min_score: float
+) -> list[Detections]:
+    """Raises an image's budget of candidates while many confident objects fill it, so that no crowd is capped.
 
-    `attempt` gives the objects for a budget, and the best score of the candidates that it left out.
+    For some of a batch's images and a budget, `attempt` gives their objects as `Detections.of_batch` does,
+    and for each image the best score of the candidates that it left out.
     """
-    while True:
-        found, best_left_out = attempt(budget)
-        crowded = not is_exporting() and (found.scores > CONFIDENT).sum() * _CANDIDATES_PER_OBJECT > budget
-        if not crowded or best_left_out <= _PROMISING_SCORE:
-            return found[found.scores > min_score]
-        budget *= 4
+    found, best_left_out = attempt(slice(images.start, images.stop), budget)
+    results = found[found.scores > min_score].by_image(len(images))
+    if is_exporting():
+        return results
+    confident = torch.zeros_like(best_left_out).index_add_(
+        0, found.labels % len(images), (found.scores > CONFIDENT).float()
+    )
+    crowded = (confident * _CANDIDATES_PER_OBJECT > budget) & (best_left_out > _PROMISING_SCORE)
+    for index in where(crowded).tolist():
+        (results[index],) = grow_until_uncrowded(attempt, images[index : index + 1], budget * 4, min_score)
+    return results
 
 
 class Detector(nn.Module):
@@ -65,8 +72,9 @@ class Detector(nn.Module):
         if self.rpn.min_objectness:  # which already keeps the proposals few, so a second attempt is spared
             budget *= 8
         maps = self.features(images)
-        attempt = functools.partial(self._attempt, maps, self.rpn(maps, sizes), min(min_score, CONFIDENT))
-        return [grow_until_uncrowded(functools.partial(attempt, *pair), budget, min_score) for pair in enumerate(sizes)]
+        levels, limits = self.rpn(maps, sizes), torch.tensor(sizes, device=images.device)
+        attempt = functools.partial(self._attempt, maps, levels, limits, min(min_score, CONFIDENT))
+        return grow_until_uncrowded(attempt, range(len(sizes)), budget, min_score)
 
     def losses(
         self, images: Tensor, sizes: Sequence[Size], targets: Sequence[Targets], assigner: AssignerConfig
@@ -76,9 +84,8 @@ class Detector(nn.Module):
         if assigner.task_aligned:
             assert isinstance(self.rpn, OrientedRpn) and isinstance(self.head, RoiHead)
             return task_aligned_losses(self.rpn, self.head, maps, levels, targets)
-        proposals = [
-            self.rpn.propose(levels, image, size, assigner.proposals).boxes for image, size in enumerate(sizes)
-        ]
+        proposed = self.rpn.propose(levels, torch.tensor(sizes, device=images.device), assigner.proposals)
+        proposals = [proposed.boxes[proposed.image == image] for image in range(len(sizes))]
         return self.rpn.losses(levels, sizes, targets, assigner) | self.head.losses(
             maps, proposals, targets, assigner.rois
         )
@@ -87,14 +94,16 @@ class Detector(nn.Module):
         self,
         maps: Sequence[Tensor],
         levels: Sequence[LevelOutput],
+        sizes: Tensor,
         min_score: float,
-        image: int,
-        size: Size,
+        images: slice,
         budget: int,
     ) -> tuple[Detections, Tensor]:
-        proposed = self.rpn.propose(levels, image, size, budget, self.rpn.min_objectness)
-        images = torch.full_like(proposed.scores, image).long()
+        maps, sizes = [level[images] for level in maps], sizes[images]
+        levels = [LevelOutput(*(field[images] for field in level)) for level in levels]
+        proposed = self.rpn.propose(levels, sizes, budget, self.rpn.min_objectness)
         priors = objectness_prior(proposed.scores) if self.rpn.rates_fit else torch.zeros_like(proposed.scores)
-        blocks = zip(*(in_blocks(column, _ROIS_AT_ONCE) for column in (proposed.boxes, images, priors)), strict=True)
-        candidates = [self.head.detect(maps, rois, images, size, min_score, prior) for rois, images, prior in blocks]
+        at_once = _CPU_ROIS_AT_ONCE if sizes.is_cpu else _GPU_ROIS_AT_ONCE
+        blocks = zip(*(in_blocks(column, at_once) for column in (proposed.boxes, proposed.image, priors)), strict=True)
+        candidates = [self.head.detect(maps, rois, image, sizes, min_score, prior) for rois, image, prior in blocks]
         return Detections.join(candidates).suppress(NMS_IOU), proposed.best_left_out

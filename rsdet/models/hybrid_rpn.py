@@ -40,20 +40,18 @@ class HybridAnchorRpn(ProposalNetwork):
         self.initialise()
 
     def forward(self, maps: Sequence[Tensor], sizes: Sequence[Size]) -> list[LevelOutput]:
-        levels = []
+        levels, limits = [], torch.tensor(sizes, device=maps[0].device)[:, None]
         for feature_map, stride in zip(maps, STRIDES, strict=True):
             features = self.free_conv(feature_map).relu_()
             with torch.no_grad():
-                boxes = torch.stack(
-                    [_clip(*pair) for pair in zip(self._free_boxes(features, stride), sizes, strict=True)]
-                )
+                boxes = _clip(self._free_boxes(features, stride), limits)
                 image = torch.arange(len(boxes), device=boxes.device).repeat_interleave(boxes.shape[1])
                 logits, deltas = self._anchored(features, image, *tap_positions(boxes.flatten(0, 1) / stride))
             levels.append(LevelOutput(boxes, logits.view(len(boxes), -1), deltas.view_as(boxes), features))
         return levels
 
-    def decode(self, anchors: Tensor, deltas: Tensor, size: Size) -> Tensor:
-        return upright(_clip(decode_hulls(anchors, deltas, ANCHORED_STDS), size))
+    def decode(self, anchors: Tensor, deltas: Tensor, sizes: Tensor) -> Tensor:
+        return upright(_clip(decode_hulls(anchors, deltas, ANCHORED_STDS), sizes))
 
     def losses(
         self, levels: Sequence[LevelOutput], sizes: Sequence[Size], targets: Sequence[Targets], assigner: AssignerConfig
@@ -122,8 +120,8 @@ def assign_cells(outlines: Tensor, shapes: Sequence[Size]) -> Tensor:
     return torch.cat([grid.flatten() for grid in grids]).to(device)
 
 
-def _clip(outlines: Tensor, size: Size) -> Tensor:
-    return outlines.clamp(min=0).minimum(outlines.new_tensor([size[1], size[0]] * 2))
+def _clip(outlines: Tensor, sizes: Tensor) -> Tensor:
+    return outlines.clamp(min=0).minimum(torch.cat([sizes.flip(-1)] * 2, -1).to(outlines.dtype))
 
 
 def _iou_loss(predicted: Tensor, objects: Tensor) -> Tensor:

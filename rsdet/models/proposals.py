@@ -8,9 +8,10 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_exporting
 
 from rsdet.geometry.boxes import hulls
-from rsdet.geometry.nms import highest, hull_nms
+from rsdet.geometry.nms import among_highest, hull_nms, where
 from rsdet.geometry.overlap import sparse_hull_iou
 from rsdet.models.assignment.targets import IGNORED, NEGATIVE, AssignerConfig, Size, Targets
 
@@ -42,7 +43,8 @@ class LevelOutput(NamedTuple):
 class Proposals(NamedTuple):
     boxes: Tensor
     scores: Tensor
-    best_left_out: Tensor  # the highest score for which the budget had no room
+    image: Tensor
+    best_left_out: Tensor  # for each image, the highest score for which the budget had no room
 
 
 class SampledAnchors(NamedTuple):
@@ -74,7 +76,8 @@ class ProposalNetwork(nn.Module):
     peaks_only = False
     rates_fit = False  # objectness was trained to say how well a box fits; under the papers' loss it saturates
 
-    def decode(self, anchors: Tensor, deltas: Tensor, size: Size) -> Tensor:
+    def decode(self, anchors: Tensor, deltas: Tensor, sizes: Tensor) -> Tensor:
+        """`sizes` has the height and width of each anchor's image."""
         raise NotImplementedError
 
     def losses(
@@ -92,28 +95,37 @@ class ProposalNetwork(nn.Module):
             nn.init.normal_(parameter, std=0.01 if name.endswith("weight") else 0)
 
     def propose(
-        self, levels: Sequence[LevelOutput], image: int, size: Size, budget: int, min_objectness: float = 0
+        self, levels: Sequence[LevelOutput], sizes: Tensor, budget: int, min_objectness: float = 0
     ) -> Proposals:
-        """The best `budget` boxes of one image of the batch, best first."""
-        floor = math.log(min_objectness / (1 - min_objectness)) if min_objectness else -math.inf
-        candidates, left_out = [], []
+        """The best `budget` boxes of each image of the batch, best first. `sizes` is (B, 2)."""
+        candidates, groups = [], len(sizes) * len(levels)
         for number, (anchors, logits, deltas, source) in enumerate(levels):
-            promising = logits[image] > floor
-            if min_objectness and self.peaks_only:
-                promising &= is_peak(logits[image], source)
-            above = promising.nonzero()[:, 0]
-            best = above[highest(logits[image, above], budget + 1)]
-            chosen = best[:budget]
-            level = torch.full_like(chosen, number)
-            candidates.append((anchors[image, chosen], deltas[image, chosen], logits[image, chosen], level))
-            left_out.append(logits[image, best[budget:]])
-        anchors, deltas, logits, level = (torch.cat(column) for column in zip(*candidates, strict=True))
-        boxes = self.decode(anchors, deltas.float(), size)
-        kept = ((boxes[:, 2:4] > 0).all(1) | self.keeps_flat_boxes).nonzero()[:, 0]
-        rule = (_THINNING_IOU, None) if min_objectness else (self.nms_iou, level[kept])
+            image, anchor = self._promising(logits, source, budget, min_objectness)
+            group = image * len(levels) + number
+            candidates.append((anchors[image, anchor], deltas[image, anchor], logits[image, anchor], image, group))
+        anchors, deltas, logits, image, group = (torch.cat(column) for column in zip(*candidates, strict=True))
+        boxes = self.decode(anchors, deltas.float(), sizes[image])
+        fits = among_highest(logits, budget, group, groups)
+        kept = where(fits & ((boxes[:, 2:4] > 0).all(1) | self.keeps_flat_boxes))
+        rule = (_THINNING_IOU, image[kept]) if min_objectness else (self.nms_iou, group[kept])
         kept = kept[hull_nms(hulls(boxes[kept]), logits[kept], *rule)]
-        missed = torch.cat([*left_out, logits[kept[budget:]], logits.new_tensor([-math.inf])]).max().sigmoid()
-        return Proposals(boxes[kept[:budget]], logits[kept[:budget]].sigmoid(), missed)
+        still_fits, scores = among_highest(logits[kept], budget, image[kept], len(sizes)), logits.sigmoid()
+        missed = scores.new_zeros(len(sizes))
+        if not is_exporting():  # a graph makes no second attempt
+            missed.scatter_reduce_(0, image, scores.masked_fill(fits.scatter(0, kept, still_fits), 0), "amax")
+        kept = kept[still_fits]
+        return Proposals(boxes[kept], scores[kept], image[kept], missed)
+
+    def _promising(self, logits: Tensor, source: Tensor, budget: int, min_objectness: float) -> tuple[Tensor, Tensor]:
+        """The images and indices of one level's anchors that are worth decoding."""
+        if not min_objectness:  # one more than the budget, to know what it leaves out
+            anchor = logits.topk(min(budget + 1, logits.shape[1])).indices
+            return torch.arange(len(anchor), device=anchor.device)[:, None].expand_as(
+                anchor
+            ).flatten(), anchor.flatten()
+        promising = logits > math.log(min_objectness / (1 - min_objectness))
+        image, anchor = (promising & is_peak(logits, source) if self.peaks_only else promising).nonzero().T
+        return image, anchor
 
 
 def objectness_prior(scores: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from rsdet.geometry.coders import RotatedCoder
 from rsdet.geometry.detections import Detections
 from rsdet.geometry.overlap import sparse_iou
-from rsdet.models.assignment.targets import Sampler, Size, Targets
+from rsdet.models.assignment.targets import Sampler, Targets
 from rsdet.models.ops.roi_align import BINS, pool_pyramid
 
 
@@ -57,12 +57,12 @@ class RoiHead(nn.Module):
         maps: Sequence[Tensor],
         rois: Tensor,
         image: Tensor,
-        size: Size,
+        sizes: Tensor,
         min_score: float,
         objectness_prior: Tensor,
         prior: Tensor | None = None,
     ) -> Detections:
-        """Every (RoI, class) above `min_score`, before NMS.
+        """Every (RoI, class) above `min_score`, before NMS, labelled as `Detections.of_batch` does.
 
         `objectness_prior` counts against the background's logit, and `prior` holds an earlier head's logits.
         """
@@ -76,8 +76,8 @@ class RoiHead(nn.Module):
         row, label = (scores[alive] > min_score).nonzero().T
         roi = alive[row]
         deltas = self.localise(features, hidden, alive)
-        boxes = self.coder.decode(rois[roi], deltas[row, label % deltas.shape[1]], size)
-        return Detections(boxes, scores[roi, label], label)
+        boxes = self.coder.decode(rois[roi], deltas[row, label % deltas.shape[1]], sizes[image[roi]])
+        return Detections(boxes, scores[roi, label], label * len(sizes) + image[roi])
 
     def losses(
         self, maps: Sequence[Tensor], proposals: Sequence[Tensor], targets: Sequence[Targets], sampler: Sampler

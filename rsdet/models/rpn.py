@@ -42,7 +42,7 @@ class OrientedRpn(ProposalNetwork):
             levels.append(LevelOutput(anchors.expand(batch, -1, -1), logits.float(), deltas, feature_map))
         return levels
 
-    def decode(self, anchors: Tensor, deltas: Tensor, size: Size) -> Tensor:
+    def decode(self, anchors: Tensor, deltas: Tensor, sizes: Tensor) -> Tensor:
         return self.coder.decode(anchors, deltas)
 
     def losses(

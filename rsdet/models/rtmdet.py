@@ -145,12 +145,16 @@ class Rtmdet(nn.Module):
     ) -> list[Detections]:
         budget = scaled_budget(budget, images)
         attempt = functools.partial(_attempt, self(images), min(min_score, CONFIDENT))
-        return [
-            grow_until_uncrowded(functools.partial(attempt, image), budget, min_score) for image in range(len(sizes))
-        ]
+        return grow_until_uncrowded(attempt, range(len(sizes)), budget, min_score)
 
 
-def _attempt(outputs: Sequence[DenseOutput], min_score: float, image: int, budget: int) -> tuple[Detections, Tensor]:
+def _attempt(outputs: Sequence[DenseOutput], min_score: float, images: slice, budget: int) -> tuple[Detections, Tensor]:
+    numbers = range(len(outputs[0].logits))[images]
+    found, left_out = zip(*(_candidates(outputs, min_score, image, budget) for image in numbers), strict=True)
+    return Detections.of_batch(found).suppress(NMS_IOU), torch.stack(left_out)
+
+
+def _candidates(outputs: Sequence[DenseOutput], min_score: float, image: int, budget: int) -> tuple[Detections, Tensor]:
     parts, left_out = [], [outputs[0].logits.new_zeros(1)]
     for (logits, distances, angles), stride in zip(outputs, _STRIDES, strict=True):
         scores = logits[image].sigmoid()
@@ -166,4 +170,4 @@ def _attempt(outputs: Sequence[DenseOutput], min_score: float, image: int, budge
             Detections(torch.stack([*centre, left + right, above + below, wrap_angle(angle)], 1), top[:budget], label)
         )
     found = Detections.join(parts)
-    return found[(found.boxes[:, 2:4] > 0).all(1)].suppress(NMS_IOU), torch.cat(left_out).max()
+    return found[(found.boxes[:, 2:4] > 0).all(1)], torch.cat(left_out).max()

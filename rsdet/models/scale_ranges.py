@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rsdet.geometry.detections import NMS_IOU, Detections
+from rsdet.geometry.nms import suppress, where
 from rsdet.geometry.overlap import sparse_iou
 
 REDUCTION = 3
@@ -28,14 +29,18 @@ def reduce(pixels: Tensor) -> Tensor:
 
 
 def join_ranges(unreduced: Detections, reduced: Detections, crop_px: int) -> Detections:
-    """Both in the tile's pixels."""
+    """Both are in the tile's pixels, and have been through NMS."""
     short = unreduced[unreduced.boxes[:, 2] < _LONGEST_UNREDUCED_SHARE * crop_px]
     long = reduced[reduced.boxes[:, 2] > SHORTEST_REDUCED_SHARE * crop_px]
     # A long ship's bow, seen close up, can outscore the whole ship.
     part, whole, iou = sparse_iou(short.boxes, long.boxes)
     part_area, whole_area = short.boxes[part, 2:4].prod(1), long.boxes[whole, 2:4].prod(1)
     inside = iou * (part_area + whole_area) / (1 + iou) > _FRAGMENT_SHARE * part_area
-    fragment = inside & (iou < 0.5) & (short.labels[part] == long.labels[whole])
-    fragment &= long.scores[whole] > _FRAGMENT_SCORE_RATIO * short.scores[part]
-    kept = torch.ones_like(short.labels, dtype=torch.bool).index_fill_(0, part[fragment], False)
-    return Detections.join([short[kept], long]).suppress(NMS_IOU)
+    same_class = short.labels[part] == long.labels[whole]
+    fragment = inside & (iou < 0.5) & same_class & (long.scores[whole] > _FRAGMENT_SCORE_RATIO * short.scores[part])
+    both = Detections.join([short, long])
+    is_fragment = torch.zeros_like(both.labels, dtype=torch.bool).index_fill_(0, part[fragment], True)
+    clash = where(same_class & (iou > NMS_IOU) & ~is_fragment[part])
+    first, second = part[clash], whole[clash] + short.labels.shape[0]
+    kept = suppress(both.scores, torch.cat([first, second]), torch.cat([second, first]))
+    return both[kept[~is_fragment[kept]]]

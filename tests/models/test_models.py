@@ -76,6 +76,24 @@ def test_the_proposal_budget_grows_to_fit_a_crowd(monkeypatch):
         detector.head.class_logits.bias[0] = 5
     found = detector.predict(torch.zeros(1, 3, 256, 256), [(256, 256)])[0]
     assert len(found.boxes[:, :2].round().unique(dim=0)) == 64 * 64
+    # With a budget of 8 for each image, both images of a batch need further attempts.
+    for found in detector.predict(torch.zeros(2, 3, 32, 32), [(32, 32)] * 2, budget=1):
+        assert len(found.boxes[:, :2].round().unique(dim=0)) == 8 * 8
+
+
+@pytest.mark.parametrize("kind", ["floor", "papers", "hybrid"])
+def test_an_image_gets_the_same_boxes_in_a_batch_as_alone(kind):
+    torch.manual_seed(0)
+    rpn = HybridAnchorRpn(8) if kind == "hybrid" else OrientedRpn(8, min_objectness=0.02 * (kind == "floor"))
+    head = CascadeHead(8, 16, 3) if kind == "hybrid" else StripHead(8, 16, 3)
+    detector = Detector(backbone=StripNet([8] * 4, [1] * 4), neck=FeaturePyramid([8] * 4, 8), rpn=rpn, head=head).eval()
+    nn.init.normal_(rpn.objectness.weight)
+    images, sizes = torch.randn(3, 3, 96, 64), [(96, 64), (70, 64), (96, 40)]
+    for image, size, found in zip(images, sizes, detector.predict(images, sizes, budget=12), strict=True):
+        assert len(found) > 2
+        torch.testing.assert_close(
+            found.rows(), detector.predict(image[None], [size], budget=12)[0].rows(), atol=1e-3, rtol=0
+        )
 
 
 @pytest.mark.parametrize("rotate_taps", [False, True])
@@ -243,5 +261,5 @@ def test_only_the_peaks_of_objectness_become_proposals():
     logits = level.logits.view(8, 8, 3).fill_(-9)
     # A peak, another aspect of its cell, its neighbour, a peak two cells away, one in a corner, and a faint one.
     logits[[3, 3, 4, 3, 7, 0], [3, 3, 4, 1, 7, 6], [1, 0, 1, 2, 0, 1]] = torch.tensor([2, 1.9, 1.8, 1, 0, -2])
-    proposed = rpn.propose([level], 0, (32, 32), 100, rpn.min_objectness)
+    proposed = rpn.propose([level], torch.tensor([[32, 32]]), 100, rpn.min_objectness)
     assert proposed.boxes[:, :2].tolist() == [[12, 12], [4, 12], [28, 28]]

@@ -80,7 +80,7 @@ def assert_proposals(detector, maps, theirs):
             assert_dense(by_cell, theirs[f"rpn{'1' * hybrid}_{kind}_p{number}"])
         if hybrid:
             assert_dense(level.anchors[0], theirs[f"rpn0_boxes_p{number}"])
-    boxes, scores, _ = detector.rpn.propose(levels, 0, SIZE, 2000)
+    boxes, scores, *_ = detector.rpn.propose(levels, torch.tensor([SIZE]), 2000)
     rows = theirs["proposals"]
     if hybrid:
         rows = np.column_stack([upright(torch.from_numpy(rows[:, :4])), rows[:, 4]])
