@@ -46,10 +46,12 @@ def main(corpus: Path, aerial: Path, out: Path) -> None:
     (corpus / "isaid/classes.txt").copy_into(out / "isaid")
 
     for source in sorted(aerial.glob("*/")):
-        if source.name != "dota":  # iSAID has its scenes, with more of their cars labelled
-            for image in sorted((source / "train/images").iterdir()):
-                add(out / source.name / "train", image, (source / "train/labelTxt" / f"{image.stem}.txt").read_text())
-            (source / "classes.txt").copy_into(out / source.name)
+        for image in sorted((source / "train/images").iterdir()):
+            labels = (source / "train/labelTxt" / f"{image.stem}.txt").read_text()
+            add(out / source.name / "train", image, with_checked_gsd(labels))
+        (source / "classes.txt").copy_into(out / source.name)
+    # DOTA-v1.0 leaves many small cars unlabelled, so its scenes are no evidence against a car.
+    (out / "dota/classes.txt").write_text((aerial / "dota/classes.txt").read_text().replace("small-vehicle\n", ""))
 
     for image in sorted((corpus / "airbus-tanks/images/train").iterdir())[::4]:
         rows = np.loadtxt(corpus / "airbus-tanks/labels/train" / f"{image.stem}.txt", ndmin=2) * TANK_SCENE_PX

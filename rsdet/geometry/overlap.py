@@ -7,7 +7,7 @@ from torch.compiler import is_exporting
 from rsdet.geometry.boxes import corners, hulls
 
 _BLOCK_ROWS = 256
-_BLOCK_PAIRS = 1 << 15
+_BLOCK_PAIRS, _GPU_BLOCK_PAIRS = 1 << 15, 1 << 20  # a CPU's stay in its cache, and a GPU pays for each launch
 
 
 def in_blocks(rows: Tensor, size: int) -> tuple[Tensor, ...]:
@@ -51,7 +51,8 @@ def intersection_area(a: Tensor, b: Tensor) -> Tensor:
 
 def paired_iou(a: Tensor, b: Tensor) -> Tensor:
     """IoU of a[i] with b[i]; 0 where either has no area."""
-    blocks = zip(in_blocks(a, _BLOCK_PAIRS), in_blocks(b, _BLOCK_PAIRS), strict=True)
+    size = _BLOCK_PAIRS if a.is_cpu else _GPU_BLOCK_PAIRS
+    blocks = zip(in_blocks(a, size), in_blocks(b, size), strict=True)
     shared = torch.cat([intersection_area(*block) for block in blocks])
     return shared / (_area(a) + _area(b) - shared).clamp(min=torch.finfo(a.dtype).tiny)
 

@@ -210,7 +210,7 @@ class Trainer:
             if not is_out_of_memory(error):
                 raise
             raise TrainingError(
-                f"{self.world.device} has too little memory for {len(part.batch.targets)} crops at once; start again "
+                f"{self.world.device} has too little memory for {len(part.batch.pixels)} crops at once; start again "
                 "with a smaller --pass-size, which keeps the batch."
             ) from error
         return {name: loss.detach() * part.weight for name, loss in losses.items()}

@@ -28,6 +28,7 @@ _LOWEST_OBJECTNESS = 0.25  # of a positive: a poorly fitted box is still worth a
 _OBJECT_ROI_IOU = 0.3
 _WRONG_IOU, _RIGHT_IOU = 0.3, 0.75  # between these, a refined box's wanted score rises from 0 to 1
 _JITTERED_SHARE, _JITTER = 0.25, (1.0, 1.0, 0.7, 0.7, 0.7)  # in the head's deltas
+_GPU_ROI_MULTIPLE = 256
 _CROWD = 16  # more objects than this in a crop share their weight
 
 
@@ -149,7 +150,9 @@ def _head_losses(
 
     on_object = (iou > _OBJECT_ROI_IOU).nonzero()[:, 0]
     objects, labels = targets.padded_boxes[image[on_object], match[on_object]], labels[on_object]
-    deltas = head.localise(features, hidden, on_object)[:, 0]
+    # cuDNN plans anew for each batch size that it meets, which takes longer than the convolution.
+    spare = -len(on_object) % _GPU_ROI_MULTIPLE if features.is_cuda else 0
+    deltas = head.localise(features, hidden, F.pad(on_object, (0, spare)))[: len(on_object), 0]
     refined_iou = paired_iou(head.coder.decode(rois[on_object], deltas), objects)
     offsets = F.smooth_l1_loss(deltas, head.coder.encode(rois[on_object], objects), reduction="none").sum(1)
 

@@ -11,7 +11,6 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from rsdet.geometry.boxes import hulls
 from rsdet.geometry.overlap import paired_iou
@@ -39,11 +38,13 @@ class BatchTargets(NamedTuple):
     @classmethod
     def of(cls, targets: Sequence[Targets]) -> Self:
         boxes, labels = torch.cat([one.boxes for one in targets]), torch.cat([one.labels for one in targets])
-        counts = torch.tensor([len(one.labels) for one in targets])
-        padding = boxes.new_tensor([_PADDING] * _MATCH_CANDIDATES)
-        rows = pad_sequence([torch.cat([one.boxes, one.ignore_boxes, padding]) for one in targets], batch_first=True)
-        padded_labels = labels.new_full(rows.shape[:2], IGNORED)
-        padded_labels.masked_scatter_((torch.arange(rows.shape[1]) < counts[:, None]).to(labels.device), labels)
+        counts, ignored = torch.tensor([(len(one.labels), len(one.ignore_boxes)) for one in targets]).T
+        slots = torch.arange(max(int((counts + ignored).max()), _MATCH_CANDIDATES))
+        is_object = (slots < counts[:, None]).to(boxes.device)
+        is_ignored = (slots < (counts + ignored)[:, None]).to(boxes.device) & ~is_object
+        rows = boxes.new_tensor(_PADDING).repeat(*is_object.shape, 1).masked_scatter_(is_object[..., None], boxes)
+        rows.masked_scatter_(is_ignored[..., None], torch.cat([one.ignore_boxes for one in targets]))
+        padded_labels = labels.new_full(is_object.shape, IGNORED).masked_scatter_(is_object, labels)
         labelled = torch.stack([one.labelled for one in targets])
         return cls(boxes, labels, torch.repeat_interleave(counts).to(boxes.device), labelled, rows, padded_labels)
 

@@ -31,8 +31,16 @@ class CropSampler(Protocol):
 
 @dataclass(frozen=True)
 class Batch:
+    """Each field of the targets is one tensor, as every tensor costs a transfer between processes and devices."""
+
     pixels: Tensor  # (B, H, W, C), 8-bit
-    targets: list[Targets]
+    fields: list[Tensor]
+    lengths: list[list[int]]  # of each crop's part of each field
+
+    @property
+    def targets(self) -> list[Targets]:
+        columns = (field.split(lengths) for field, lengths in zip(self.fields, self.lengths, strict=True))
+        return [Targets(*row) for row in zip(*columns, strict=True)]
 
     @staticmethod
     def of(crops: Sequence[Crop]) -> "Batch":
@@ -44,16 +52,14 @@ class Batch:
                 enlargement = transform.zoom * scene.enlargement
                 pixels = imitate_sensor(pixels, np.random.default_rng(seed), enlargement, float(shortest_px))
             pictures.append(pixels)
-        return Batch(torch.from_numpy(np.stack(pictures)), targets)
+        columns = list(zip(*(vars(target).values() for target in targets), strict=True))
+        lengths = [[*map(len, column)] for column in columns]
+        return Batch(torch.from_numpy(np.stack(pictures)), [*map(torch.cat, columns)], lengths)
 
     def to(self, device: torch.device) -> "Batch":
-        """In one transfer for each field, however many crops there are."""
-        fields = [
-            torch.cat(column).to(device, non_blocking=True).split([*map(len, column)])
-            for column in zip(*(vars(target).values() for target in self.targets), strict=True)
-        ]
-        return Batch(self.pixels.to(device, non_blocking=True), [Targets(*row) for row in zip(*fields, strict=True)])
+        pixels, *fields = (tensor.to(device, non_blocking=True) for tensor in (self.pixels, *self.fields))
+        return Batch(pixels, fields, self.lengths)
 
     def pin_memory(self) -> "Batch":
         """`DataLoader` calls this."""
-        return Batch(self.pixels.pin_memory(), self.targets)
+        return Batch(self.pixels.pin_memory(), [field.pin_memory() for field in self.fields], self.lengths)

@@ -11,11 +11,12 @@ import cv2
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from rsdet.support.threads import usable_cores
 from rsdet.training.config.settings import TrainingSettings
 from rsdet.training.data.batches import Batch, CropSampler
 from rsdet.training.distributed import DistributedContext
 
-_MOST_WORKERS = 12
+_MOST_WORKERS = 16
 _CPU_CORES_PER_WORKER = 4
 
 
@@ -47,8 +48,10 @@ class _Steps(Dataset[list[MicroBatch]]):
 def load_steps(
     sampler: CropSampler, settings: TrainingSettings, world: DistributedContext, first_step: int
 ) -> Iterator[list[MicroBatch]]:
-    cores, on_cpu = torch.get_num_threads(), world.device.type == "cpu"
-    workers = min(cores // _CPU_CORES_PER_WORKER if on_cpu else max(cores - 1, 2), _MOST_WORKERS)
+    if world.device.type == "cpu":
+        workers = min(torch.get_num_threads() // _CPU_CORES_PER_WORKER, _MOST_WORKERS)
+    else:  # the trainer and its copying thread keep a core each
+        workers = min(max(usable_cores() // world.size - 2, 2), _MOST_WORKERS)
     # Only a forked worker leaves alone a script that calls `rsdet.train` without a main guard.
     workers *= sys.platform == "linux"
     loader = DataLoader(

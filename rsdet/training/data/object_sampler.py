@@ -21,6 +21,8 @@ _REDUCED_BACKGROUND_SHARE = 0.2
 _CLASS_LIFT, _SOURCE_LIFT, _CROWD_DISCOUNT = 0.55, 0.4, 0.6
 _NEGATIVE_SHARE, _SHARE_OF_ONE_NEGATIVE = 0.15, 0.02
 _THINNEST, _THIN_LIFT = 6, 0.5
+_TRIES_FOR_GROUND = 8
+_TRUE_SIZE_SHARE, _MOST_ENLARGEMENT = 0.4, 3
 
 
 class ObjectSampler:
@@ -46,6 +48,8 @@ class ObjectSampler:
         odds = _lifted(variety, kinds, _SOURCE_LIFT)
         self.object_odds = _lifted(odds * (1 + coverage[owners]), labels, _CLASS_LIFT).cumsum()
 
+        self.enlargements = _to_true_size(scenes, owners, labels, self.objects[:, 3])
+
         rejected = [np.insert(scene.negatives, 0, number, axis=1) for number, scene in enumerate(scenes)]
         self.rejected, self.mined = np.concatenate(rejected), np.zeros((0, 4))  # scene, x, y and length
 
@@ -59,9 +63,12 @@ class ObjectSampler:
 
     def anywhere(self, rng: np.random.Generator) -> tuple[int, NDArray[np.float64], float]:
         """A scene's number, a random point of its labelled part, and a scale at which detection looks."""
-        number, box = self.grounds[_draw(self.ground_odds, rng)]
+        for _ in range(_TRIES_FOR_GROUND):
+            number, box = self.grounds[_draw(self.ground_odds, rng)]
+            if self.scenes[number].has_pixels_at(point := rng.uniform(box[:2], box[2:])):
+                break
         is_reduced = self.reduces and rng.random() < _REDUCED_BACKGROUND_SHARE
-        return number, rng.uniform(box[:2], box[2:]), 1 / REDUCTION if is_reduced else 1
+        return number, point, 1 / REDUCTION if is_reduced else 1
 
     def _choose(self, rng: np.random.Generator, size: int) -> Crop:
         settings = self.settings
@@ -77,6 +84,8 @@ class ObjectSampler:
             ]
             row = _draw(self.object_odds, rng) if places is self.objects else rng.integers(len(places))
             number, x, y, length = places[row].tolist()
+            if places is self.objects and rng.random() < _TRUE_SIZE_SHARE:
+                zoom *= self.enlargements[int(number)]
             zoom = self._zoom_for(length, zoom, size, rng)
             slack = max(abs(size - length * zoom), size / 4) * 0.4 / zoom
             centre = np.array([x, y]) + rng.uniform(-slack, slack, 2)
@@ -102,6 +111,21 @@ def needs_reduction(scenes: Sequence[TrainingScene], settings: TrainingSettings)
     """Whether any object is too long for a crop to show it well."""
     too_long = any((scene.targets.boxes[:, 2] > 0.8 * settings.crop).any() for scene in scenes)
     return too_long and settings.reduce_long and settings.sampling == "objects"
+
+
+def _to_true_size(
+    scenes: Sequence[TrainingScene], owners: NDArray[np.intp], labels: NDArray[np.intp], lengths: NDArray[np.float64]
+) -> NDArray[np.float64]:
+    """For each scene of unknown pixel size, the zoom that makes its objects as long as their like in the others.
+
+    Detection enlarges coarse imagery to the model's resolution, so such objects must be learnt enlarged too.
+    """
+    known, shortfalls = np.array([bool(scene.gsd_m) for scene in scenes])[owners], np.zeros(len(labels))
+    for label in np.unique(labels[known]):
+        guessed = ~known & (labels == label)
+        shortfalls[guessed] = np.log(np.median(lengths[known & (labels == label)]) / lengths[guessed])
+    totals, counts = (np.bincount(owners, weights, len(scenes)) for weights in (shortfalls, None))
+    return np.asarray(np.exp(totals / counts.clip(1)).clip(1, _MOST_ENLARGEMENT))
 
 
 def _lifted(odds: NDArray[np.float64], groups: NDArray[np.intp], power: float) -> NDArray[np.float64]:

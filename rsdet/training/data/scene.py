@@ -34,6 +34,11 @@ class TrainingScene:
     def stored_size(self) -> tuple[int, int]:
         return round(self.width / self.enlargement), round(self.height / self.enlargement)
 
+    def has_pixels_at(self, point: NDArray[np.float64]) -> bool:
+        """False on nodata, and outside the labelled part."""
+        x, y = (point / self.enlargement).clip(0, np.subtract(self.stored_size, 1)).astype(int).tolist()
+        return bool(self.read(x, y, 1, 1).any())
+
     @property
     def areas(self) -> NDArray[np.float64]:
         return np.asarray((self.labelled_boxes[:, 2:] - self.labelled_boxes[:, :2]).prod(1))
