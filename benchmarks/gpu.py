@@ -62,17 +62,19 @@ def tiles_per_second(run, count):
     return count / (time.perf_counter() - started)
 
 
-def time_tiles(device, architecture, pixels):
+def untrained(architecture):
     detector = build_detector(architecture, 15).eval()
     with torch.no_grad():  # as in a trained model, nearly every proposal is then background
         for name, bias in detector.named_parameters():
             if name.endswith("class_logits.bias"):
                 bias[-1] = 4
-    info, count = ModelInfo(architecture, tuple("abcdefghijklmno")), 4 if device == "cpu" else 256
-    with local_executor(
-        TTAEnsemble([Predictor(Model(architecture, detector, info), device)]), count * len(pixels) ** 2, len(pixels)
-    ) as pool:
-        batch = max(pool.batch_pixels // len(pixels) ** 2, 1)
+    return Model(architecture, detector, ModelInfo(architecture, tuple("abcdefghijklmno")))
+
+
+def time_tiles(device, model, pixels):
+    count, detector, info = 8 if device == "cpu" else 64, model.detector, model.info
+    with local_executor(TTAEnsemble([Predictor(model, device)]), count * len(pixels) ** 2, len(pixels)) as pool:
+        batch = np.clip(pool.batch_pixels // len(pixels) ** 2, 1, count)
 
         def pooled():
             for call in [pool.submit([pixels] * batch, 0.05) for _ in range(count // batch)]:
@@ -86,15 +88,17 @@ def time_tiles(device, architecture, pixels):
             predict_batch(detector, info, torch.from_numpy(pixels).to(device)[None], torch.float32, 0.05)[0].rows()
 
     theirs = tiles_per_second(plain, count // 4)
-    print(f"{architecture}: {ours:.1f} tiles a second, {ours / theirs:.1f}x plain fp32, one tile at a time")
+    print(f"{model.name}: {ours:.1f} tiles a second, {ours / theirs:.1f}x plain fp32, one tile at a time")
 
 
 def main(device="cuda", architecture="strip-rcnn-s", tile="1024"):
     torch.manual_seed(0)
+    cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_ERROR)  # it warns of the GeoTIFF tags
     pixels = cv2.imread(str(EXAMPLE))[..., ::-1].copy()
     check_boxes(device, pixels[:512, :512].copy())
     check_losses(device, architecture)
-    time_tiles(device, architecture, cv2.resize(pixels, (int(tile), int(tile))))
+    for model in (load_model(), untrained(architecture)):
+        time_tiles(device, model, np.tile(pixels, (4, 4, 1))[: int(tile), : int(tile)].copy())
 
 
 if __name__ == "__main__":

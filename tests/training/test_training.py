@@ -52,9 +52,6 @@ def test_a_new_class_is_learnt_and_training_scenes_are_kept_out_of_the_score(cli
     info = load_model(tmp_path / "run").info
     assert info.classes == ("bright bar",) and "research" in info.terms
     assert json.loads((tmp_path / "run/validation.json").read_text())["scenes"] == ["c"]
-    assert {"a", "b", "empty"} <= {scene.name for scene in info.training_scenes} and "c" not in {
-        s.name for s in info.training_scenes
-    }
     assert rsdet.eval(data, model=tmp_path / "run")["map"] > 0.8
     assert_one_sentence(cli("eval", data, "--split", "train", "--model", tmp_path / "run"), "--include-trained")
     assert rsdet.eval(data / "train", model=tmp_path / "run", include_trained=True)["trained_on"] == ["a", "b", "empty"]
