@@ -37,12 +37,25 @@ class _Labels:
         self.kinds = torch.cat(
             [scene.targets.labels + first for scene, first in zip(scenes, self.first_kinds, strict=True)]
         )
-        self._scene_numbers = torch.repeat_interleave(torch.tensor(self.counts))
+        self._scene_numbers = torch.repeat_interleave(torch.tensor(self.counts)).tolist()
+        self._held: dict[int, Tensor] = {}
+
+    def hold_sample(self, rows: Tensor) -> Tensor:
+        """Some of the rows, whose chips are kept, as decoding the scenes again would take longer than the learning."""
+        if len(rows) > _MOST_EXAMPLES:  # rare kinds are the last to be left out
+            kinds = self.kinds[rows]
+            rows = rows[(1 / kinds.bincount()[kinds]).multinomial(_MOST_EXAMPLES).sort().values]
+        self._held = {row: self._chip(row) for row in rows.tolist()}
+        return rows
 
     def chips(self, rows: Tensor) -> Tensor:
         """Rows in rising order read each scene once."""
-        numbers = self._scene_numbers[rows].tolist()
-        return torch.stack([cut_chip(self.scenes[n], box) for n, box in zip(numbers, self.boxes[rows], strict=True)])
+        return torch.stack([self._chip(row) for row in rows.tolist()])
+
+    def _chip(self, row: int) -> Tensor:
+        return (
+            self._held[row] if row in self._held else cut_chip(self.scenes[self._scene_numbers[row]], self.boxes[row])
+        )
 
     def examples(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return self.chips(rows), self.log_sizes[rows], self.kinds[rows]
@@ -60,12 +73,15 @@ def orient_labels(scenes: Sequence[TrainingScene], seed: int = 0, seconds: float
     labels = _Labels(upright_scenes)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        is_round = _round_kinds(labels)
+        is_round = upright_scenes[0].round_classes.repeat(labels.kind_count // labels.class_count)
+        sample = labels.hold_sample((~is_round[labels.kinds]).nonzero()[:, 0])
+        for kind in labels.kinds[sample].unique():
+            is_round[kind] = _looks_round(labels, sample[labels.kinds[sample] == kind])
         rows = (~is_round[labels.kinds]).nonzero()[:, 0]
         boxes = torch.cat([scene.targets.boxes for scene in upright_scenes])
         if len(rows):
             log.info("Learning the angles of %s objects that have upright labels.", f"{len(rows):,}")
-            boxes[rows] = _oriented_boxes(labels, rows, seconds)
+            boxes[rows] = _oriented_boxes(labels, rows, sample[~is_round[labels.kinds[sample]]], seconds)
     oriented = (
         replace(
             scene,
@@ -80,27 +96,20 @@ def orient_labels(scenes: Sequence[TrainingScene], seed: int = 0, seconds: float
     return [next(oriented) if scene.upright else scene for scene in scenes]
 
 
-def _round_kinds(labels: _Labels) -> Tensor:
-    """Those that are named as round, and those whose labels are squares around circles, such as `silo`."""
-    is_round = labels.scenes[0].round_classes.repeat(labels.kind_count // labels.class_count)
-    for kind in labels.kinds[~is_round[labels.kinds]].unique():
-        rows = (labels.kinds == kind).nonzero()[:, 0]
-        if labels.log_sizes[rows].diff().abs().median() < _SQUARE_LOG_ASPECT:
-            chips = labels.chips(rows[:: len(rows) // _CIRCLE_SAMPLE + 1])
-            is_round[kind] = circularity(chips).median() > _CIRCULAR_SHARE
-    return is_round
+def _looks_round(labels: _Labels, rows: Tensor) -> bool:
+    """Whether the labels are squares around circles, as those of silos are."""
+    if labels.log_sizes[rows].diff().abs().median() >= _SQUARE_LOG_ASPECT:
+        return False
+    return bool(circularity(labels.chips(rows[:: len(rows) // _CIRCLE_SAMPLE + 1])).median() > _CIRCULAR_SHARE)
 
 
-def _oriented_boxes(labels: _Labels, rows: Tensor, seconds: float | None) -> Tensor:
+def _oriented_boxes(labels: _Labels, rows: Tensor, sample: Tensor, seconds: float | None) -> Tensor:
     steps = min(_STEPS_FOR_FEW_OBJECTS + len(rows) // 5, _MOST_STEPS)
     if seconds is not None:
         steps = min(steps, max(int(seconds * _STEPS_PER_SECOND), _FEWEST_STEPS))
-    # Where there are too many objects to hold, rare kinds are the last to be left out.
-    kinds = labels.kinds[rows]
-    drawn = (1 / kinds.bincount()[kinds]).multinomial(min(len(rows), _MOST_EXAMPLES))
     learner = AxisLearner(labels.kind_count)
-    learner.fit(*labels.examples(rows[drawn.sort().values]), steps)
+    learner.fit(*labels.examples(sample), steps)
     guesses = torch.cat([learner.predict(*labels.examples(block)) for block in rows.split(_BLOCK)])
-    shapes = fit_to_labels(guesses, learner.roundness.detach()[kinds], labels.log_sizes[rows])
+    shapes = fit_to_labels(guesses, learner.roundness.detach()[labels.kinds[rows]], labels.log_sizes[rows])
     sides, angles_rad = shapes[:, :2].exp() * labels.diagonals[rows], shapes[:, 2:] + labels.boxes[rows, 4:]
     return canonical(torch.cat([labels.boxes[rows, :2], sides, angles_rad], 1))
