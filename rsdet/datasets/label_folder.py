@@ -10,13 +10,20 @@ from pathlib import Path
 
 from rsdet.datasets.formats import FORMATS
 from rsdet.datasets.formats.folders import SPLITS, DatasetFolder, image_key, split_name
-from rsdet.datasets.formats.listings import YAML_ENDINGS, find_class_list, find_yaml, is_description, listed_splits
+from rsdet.datasets.formats.listings import (
+    YAML_ENDINGS,
+    find_class_list,
+    find_yaml,
+    is_description,
+    listed_splits,
+    read_class_list,
+)
 from rsdet.datasets.formats.reading import Reading, ReadScene
 from rsdet.datasets.labelled import Dataset, LabelledScene
 from rsdet.datasets.layouts import LAYOUTS, parse_dataset
 from rsdet.errors import LabelError
 from rsdet.support.files import is_preview
-from rsdet.support.text import read_bytes, read_names
+from rsdet.support.text import read_bytes
 
 log = logging.getLogger(__name__)
 
@@ -54,9 +61,8 @@ class LabelFolder:
         pictured = set(map(self.folder.split_of, self.folder.images))
         if None in labelled and labelled.isdisjoint(SPLITS) and (any(pictured) or not self._format.per_image):
             labelled = {item.split for item in self._whole[1]}
-            if None in labelled and labelled.isdisjoint(
-                SPLITS
-            ):  # a folder such as `test` or `train station` is no split
+            # A folder such as `test` or `train station` is no split.
+            if None in labelled and labelled.isdisjoint(SPLITS):
                 return []
         return sorted(filter(None, labelled | pictured))
 
@@ -88,6 +94,7 @@ class LabelFolder:
         scenes = self._one_for_each_image([item for item in items if self._is_in(split, item)])
         if split and not self._listings:
             reading.skipped.add("labelled images in no split", *(item.scene.name for item in items if not item.split))
+        reading.skipped.add("label files in no split", *self._in_no_split)
         unlabelled = self._unlabelled_images(split, scenes)
         has_labels = bool(scenes) and (split != "test" or any(len(scene.quads) for scene in scenes))
         if not scenes and paths and "label files without an image" in reading.skipped.places:
@@ -194,14 +201,17 @@ class LabelFolder:
         return name if name in SPLITS else None
 
     @functools.cached_property
+    def _in_no_split(self) -> list[Path]:
+        used = {path.stem for split in self.splits for path in self._label_files_of(split)}
+        return [path for path in self._label_files if self.splits and path.stem not in used]
+
+    @functools.cached_property
     def _whole(self) -> tuple[Reading, list[ReadScene]]:
         return self._read(self._label_files)
 
     def _read(self, paths: list[Path]) -> tuple[Reading, list[ReadScene]]:
         class_list = find_class_list(self.folder, paths)
-        if class_list and not read_names(class_list):
-            raise LabelError(f"{class_list} is empty; list the classes that the folder labels, or delete it.")
-        classes = read_names(class_list) if class_list else []
+        classes = read_class_list(class_list) if class_list else []
         reading = Reading(self.folder, self.layout, self._format.per_image, self._conventions, self._config, classes)
         unknown = (path for path in self._unknown if path.suffix.lower() == self._format.ending)
         reading.skipped.add("files that hold no labels in a known format", *unknown)

@@ -5,6 +5,7 @@ import os
 import re
 import struct
 import warnings
+import zipfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -90,9 +91,11 @@ def _read_file(source: str) -> geopandas.GeoDataFrame:
             raise LabelError(f"{name} has a ; or ! in its path, where the reader would cut it; rename it.")
         if is_local and ending == ".shp":
             _check_shapefile(Path(path))
+        if is_local and ending in (".kml", ".kmz"):
+            _check_kml(Path(path))
         with warnings.catch_warnings(action="ignore"):
             layer = _read_layers(re.sub("^(?=https?://)", "/vsicurl/", path), name, ending, options)
-    except (DataSourceError, DataLayerError, ValueError, OSError) as error:
+    except (DataSourceError, DataLayerError, ValueError, OSError, zipfile.BadZipFile) as error:
         cause = cause_of(error).partition(";")[0].rstrip(".")
         advice = "export it again as GeoPackage" if is_local else "check the address, or download the file"
         advice = "check its filter" if subset else advice
@@ -123,7 +126,8 @@ def _read_layers(path: str, name: str, ending: str, options: dict[str, str]) -> 
             read(layer=layer, where=subset).assign(**{KML_FOLDER: re.sub(r" \(#\d+\)$", "", layer)})
             for layer in ([chosen] if chosen else layers)
         ]
-        return pd.concat([folder for folder in folders if len(folder)] or folders, ignore_index=True)
+        features = pd.concat([folder for folder in folders if len(folder)] or folders, ignore_index=True)
+        return features[features["icon"].isna()].reset_index(drop=True)  # GDAL gives a picture's frame as a polygon
     if ending in (".shp", ".zip") and not any(os.path.exists(path[:-3] + tail) for tail in ("cpg", "CPG")):
         with suppress(UnicodeDecodeError):  # GDAL takes a Shapefile that states no encoding for Latin-1
             return read(layer=chosen or layers[0], where=subset, encoding="utf-8")
@@ -140,6 +144,17 @@ def _check_shapefile(path: Path) -> None:
             length = start + records * record if part.suffix.lower() == ".dbf" else 2 * int.from_bytes(header[24:])
             if part.stat().st_size < length:
                 raise LabelError(f"{part} is cut short; copy or export it again.")
+
+
+def _check_kml(path: Path) -> None:
+    """Of a file with both placemarks and links to other files, GDAL reads only one or the other."""
+    if path.suffix.lower() == ".kml":
+        texts = [read_bytes(path)]
+    else:
+        with zipfile.ZipFile(path) as archive:
+            texts = [archive.read(name) for name in archive.namelist() if name.lower().endswith(".kml")]
+    if any(re.search(rb"<NetworkLink\b", text) and b"<Placemark" in text for text in texts):
+        raise LabelError(f"{path} has network links; in Google Earth, save a folder that holds only the polygons.")
 
 
 def _check_geojson(path: Path, layer: geopandas.GeoDataFrame) -> None:

@@ -129,6 +129,8 @@ def _summarised(dataset: Dataset) -> Dataset:
     quads, classes, difficult = (
         np.concatenate([getattr(scene, name) for scene in dataset.scenes]) for name in ("quads", "classes", "difficult")
     )
+    if len(quads) and np.abs(quads).max() < 2:
+        raise LabelError(f"{_title(dataset)} has only boxes of about a pixel; write their coordinates in pixels.")
     counts, aligned = Counter(classes[difficult != UNREVIEWED]), axis_aligned(quads)
     upright = dataset.upright or bool(len(quads) and aligned.all())
     parts = [f"{name} {count:,}" for name, count in counts.most_common(_CLASSES_SHOWN)]

@@ -11,6 +11,7 @@ import math
 from xml.sax.saxutils import escape, quoteattr
 
 import numpy as np
+import pycocotools.mask
 import shapely
 from PIL import Image
 
@@ -72,15 +73,7 @@ def cropped(box, size):
 
 
 def compressed(counts):
-    """COCO's string form: differences, in groups of five bits."""
-    letters = []
-    for index, count in enumerate(counts):
-        value, more = count - (counts[index - 2] if index > 2 else 0), True
-        while more:
-            bits, value = value & 31, value >> 5
-            more = value != -1 if bits & 16 else value != 0
-            letters.append(chr(48 + bits + 32 * more))
-    return "".join(letters)
+    return pycocotools.mask.frPyObjects({"size": [1, 1], "counts": counts}, 1, 1)["counts"].decode()
 
 
 def tags(**values):
@@ -219,6 +212,8 @@ writer("coco upright", UPRIGHT)(coco(lambda box, _: {"bbox": xywh(enclosing(box)
 writer("coco detectron2 edges", UPRIGHT)(coco(lambda box, _: {"bbox": enclosing(box), "bbox_mode": 0}))
 writer("coco detectron2 turned")(coco(lambda box, _: {"bbox": [*box[:4], -box[4]], "bbox_mode": 4}))
 writer("coco five numbers")(coco(lambda box, _: {"bbox": box[:5]}))
+writer("coco turned beside upright")(coco(lambda box, _: {"bbox": xywh(enclosing(box)), "rbox": box[:5]}))
+writer("coco pairs")(coco(lambda box, _: {"bbox": xywh(enclosing(box)), "segmentation": {}, "poly": outline(box)}))
 writer("coco cvat masks", RASTERISED)(coco(coco_mask(list, iscrowd=1, attributes={"occluded": False})))
 writer("coco compressed masks", RASTERISED)(coco(coco_mask(compressed)))
 
@@ -318,6 +313,11 @@ for dialect, shape in {
     "named corners": lambda box: tags(
         **{tag: tags(x=x, y=y) for tag, (x, y) in zip(("lt", "rt", "rb", "lb"), corners(box), strict=True)}
     ),
+    "points as attributes": around(
+        lambda box: tags(polygon="".join(f'<point x="{x}" y="{y}"/>' for x, y in corners(box)))
+    ),
+    "points as one list": around(lambda box: tags(rotated_bbox=corners(box))),
+    "length and width": around(turned("obb", "centerX centerY length width rotationAngle", float)),
     "points as text": lambda box: tags(points="".join(tags(point=f"{x},{y}") for x, y in corners(box))),
 }.items():
     writer(f"voc {dialect}")(voc(shape))

@@ -13,15 +13,18 @@ import label_writers as tools
 import numpy as np
 import pytest
 import shapely
-from helpers import assert_one_sentence, iou, planted
+from helpers import assert_one_sentence, iou, planted, polygon
 from label_writers import RASTERISED, UPRIGHT, WRITERS, save
 from PIL import Image, ImageOps
 
 import rsdet
-from rsdet.classes import ClassAliases, class_key
+from rsdet.classes import ClassAliases, ClassList, class_key
+from rsdet.datasets.formats.shapes import mask_corners
 from rsdet.datasets.loading import LabelSource
 from rsdet.errors import LabelError, RsdetError, SettingsError
 from rsdet.support.files import is_preview
+from rsdet.training.config.settings import TrainingSettings
+from rsdet.training.data.rasters import RasterScenes
 
 SIZE = (320, 200)
 BOXES = [(120, 80, 60, 20, 30, "fishing boat"), (170, 110, 70, 18, -50, "bac à voile")]
@@ -77,6 +80,31 @@ def truth_of(case):
     return shapely.polygons(np.loadtxt(case / "truth.txt", usecols=range(8)).reshape(-1, 4, 2))
 
 
+def taught_boxes(datasets):
+    scenes = RasterScenes(datasets, ClassList(datasets[0].classes), TrainingSettings(architecture="")).scenes
+    return [polygon(*box) for scene in scenes for box in scene.targets.boxes.tolist()]
+
+
+@pytest.mark.parametrize(
+    ("name", "rasters", "labels", "objects"),
+    [
+        ("kml-folders", "scene.tif", "folders.kml", [("scene", "ship")] * 2 + [("scene", "barge")] * 2),
+        ("xview-image-id", "xview", "xview.geojson", [("1", "40")] * 2 + [("2", "40")] * 2),
+    ],
+)
+def test_reported_layers_give_their_boxes_to_eval_split_and_train(shared, tmp_path, name, rasters, labels, objects):
+    case = shared / "cases" / name
+    data, labels, truth = case / rasters, case / labels, truth_of(case)
+    for (scene, kind), box in zip(objects, truth, strict=True):
+        with (tmp_path / f"Task1_{kind}.txt").open("a") as file:
+            print(scene, 0.9, *shapely.get_coordinates(box)[:4].ravel(), file=file)
+    summary = rsdet.eval(data, labels=labels, detections=tmp_path)
+    assert summary["map"] == pytest.approx(1) and sum(row["objects"] for row in summary["classes"].values()) == 4
+    rsdet.split(data, tmp_path / "tiles", labels=labels)
+    for datasets in (LabelSource().load_every_split(tmp_path / "tiles"), LabelSource(labels=labels).load([data], [])):
+        assert (iou(taught_boxes(datasets), truth) > 0.98).all()
+
+
 @pytest.mark.parametrize("name", REQUIRED.split())
 def test_reported_exports_give_their_boxes_to_eval_split_and_train(shared, tmp_path, name):
     case, _, file = name.partition("/")
@@ -88,9 +116,9 @@ def test_reported_exports_give_their_boxes_to_eval_split_and_train(shared, tmp_p
     assert summary["map"] == pytest.approx(1) and summary["classes"]["ship"]["objects"] == 4
     rsdet.split(data, tmp_path / "tiles")
     tiles = LabelSource().load_every_split(tmp_path / "tiles")
-    for dataset in [*tiles, *LabelSource().load([data], ("train", "trainval"))]:
-        for scene in dataset.with_images():
-            assert (iou(shapely.polygons(scene.quads), truth) > 0.9).all() and not scene.difficult.any()
+    for scene in (scene for dataset in tiles for scene in dataset.with_images()):
+        assert (iou(shapely.polygons(scene.quads), truth) > 0.9).all() and not scene.difficult.any()
+    assert (iou(taught_boxes(LabelSource().load([data], ("train", "trainval")))[:4], truth) > 0.9).all()
     for scene in tiles[0].scenes:
         x, y = scene.quads.mean(1).astype(int).T
         assert cv2.imread(str(scene.image))[y, x].min() > 180
@@ -196,8 +224,9 @@ def yolo_files(*names):
         yolo_files("a", "b", "c") | {"train.txt": "./images/a.jpg\r\n/old/images/b.jpg", "valid.txt": "images\\c.jpg"},
         {f"{site}/{name}": text for site, stem in ("xa", "xb", "yc") for name, text in yolo_files(stem).items()}
         | {"d.yaml": "train: x/images\nval: y/images\nnames: [0]"},
+        yolo_files("a", "b", "c") | {"splits/train_list.txt": "a\nb", "val2017.txt": "images/c.jpg"},
     ],
-    ids=["subfolders", "folders in the YAML", "lists", "sites"],
+    ids=["subfolders", "folders in the YAML", "lists", "sites", "lists of other names"],
 )
 def test_yolo_splits_keep_their_own_images(tmp_path, texts):
     datasets = LabelSource().load_every_split(save(tmp_path, texts, SIZE))
@@ -206,6 +235,47 @@ def test_yolo_splits_keep_their_own_images(tmp_path, texts):
         "val": ["c"],
     }
     assert all(scene.classes.tolist() == ["0"] for dataset in datasets for scene in dataset.scenes)
+
+
+@pytest.mark.parametrize("dialect", ["cvat boxes", "yolo label studio", "coco cvat rotation"])
+def test_exports_side_by_side_are_one_dataset(tmp_path, dialect):
+    for name in "ab":
+        save(tmp_path / f"job {name}", WRITERS[dialect]({name: BOXES}, SIZE), SIZE)
+    first, second = load(tmp_path).scenes
+    assert_boxes(first, BOXES)
+    assert_boxes(second, BOXES)
+
+
+@pytest.mark.parametrize("names", [{"labels.txt": "ship"}, {"classes.txt": "0: ship\n1: barge"}])
+def test_labels_in_a_folder_of_any_name_and_their_class_names(tmp_path, names):
+    (scene,) = load(save(tmp_path, {"images/a.jpg": None, "gt/a.txt": LINE} | names, SIZE)).scenes
+    assert scene.classes.tolist() == ["ship"]
+
+
+def test_labels_that_no_split_lists_are_reported(tmp_path):
+    texts = yolo_files("train/a", "valid/b") | {"d.yaml": "train: images/train\nval: images/val\nnames: [a]"}
+    skipped = load(save(tmp_path, texts, SIZE), "train").skipped.places
+    assert skipped == {"label files in no split": [str(tmp_path / "labels/valid/b.txt")]}
+
+
+def test_roboflows_project_is_no_class(tmp_path):
+    texts, name = WRITERS["coco roboflow outlines"](ONE, SIZE), "valid/_annotations.coco.json"
+    content = json.loads(texts[name].replace('"supercategory": ""', '"supercategory": "port"'))
+    content["categories"].insert(0, {"id": 0, "name": "port", "supercategory": "none"})
+    assert load(save(tmp_path, texts | {name: json.dumps(content)}, SIZE)).classes == tools.NAMES
+
+
+@pytest.mark.parametrize("by_column", [False, True])
+def test_a_masks_rectangle_is_that_of_its_pixels_also_where_its_runs_wrap(by_column):
+    rng = np.random.default_rng(0)
+    for _ in range(100):
+        runs = np.diff([0, *np.sort(rng.integers(0, 12 * 9, rng.integers(2, 6))), 12 * 9])
+        pixels = np.repeat(np.arange(len(runs)) % 2, runs).reshape((9, 12), order="F" if by_column else "C")
+        centres = shapely.multipoints(np.argwhere(pixels)[:, ::-1] + 0.5)
+        found = shapely.Polygon(np.reshape(mask_corners(runs, 12, 9, by_column=by_column), (4, 2)))
+        if centres.convex_hull.area:
+            smallest = centres.oriented_envelope
+            assert found.buffer(1e-3).contains(centres) and found.area < smallest.area + smallest.length / 2 + 1.5
 
 
 def test_yolo_images_that_share_a_name_or_have_no_labels(tmp_path):
@@ -254,6 +324,17 @@ def test_cvat_subsets_are_splits(tmp_path):
         (yolo_files("a") | {"labels/a.txt": "1" + LINE[1:], "classes.txt": "ship"}, r"a\.txt:1 has class 1"),
         (yolo_files("a") | {"a.yaml": "names: [a]", "b.yml": "names: [b]"}, r"a\.yaml and b\.yml"),
         ({"labels/a.txt": LINE}, "no image"),
+        ({"images/a.jpg": None, "labelTxt/a.txt": ".1 .1 .3 .1 .3 .2 .1 .2 ship"}, "in pixels"),
+        ({"images/a.jpg": None, "annotations/default.json": '{"items": []}'}, r"default\.json holds no labels"),
+        (
+            {
+                f"{site}/{name}": text
+                for site in "xy"
+                for name, text in (yolo_files(site) | {"classes.txt": site}).items()
+            },
+            "list different classes",
+        ),
+        (tools.voc(tools.around(lambda box: tools.tags(rbox=box[:5])))(ONE, SIZE), "5 numbers in <rbox>"),
         (
             {"a.jpg": None, "_annotations.csv": "filename,class,xmin,ymin,xmax,ymax"},
             r"\.csv holds no labels in a known",
@@ -287,6 +368,14 @@ def test_label_studio_uses_one_annotation_of_each_labelled_task(tmp_path):
     dataset = load(save(tmp_path, texts | {name: json.dumps([first, second])}, SIZE))
     assert_boxes(*dataset.scenes, BOXES)
     assert dataset.skipped.places["tasks that nobody has labelled"] == [f"{tmp_path / name} 8a3f2c1d-b.jpg"]
+
+
+def test_label_studios_storage_file_of_a_task_with_two_images(tmp_path):
+    (task,) = json.loads(next(iter(WRITERS["label studio rectangles"](ONE, SIZE).values())))
+    stored = task["annotations"][0] | {"task": {"data": {"before": "s3://x/b.jpg", "image": "s3://x/a #1.jpg"}}}
+    (scene,) = load(save(tmp_path, {"1.json": json.dumps(stored), "a #1.jpg": None, "b.jpg": None}, SIZE)).scenes
+    assert scene.name == "a #1"
+    assert_boxes(scene, BOXES)
 
 
 def test_a_folder_that_cannot_be_read_is_not_passed_over(tmp_path, monkeypatch):

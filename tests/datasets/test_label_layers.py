@@ -77,6 +77,11 @@ def folder(name, content):
 
 
 SHIPS, BARGES = (placemarks(part, ["Untitled Polygon"] * 2) for part in (SHAPES[:2], SHAPES[2:]))
+PIN = "<Placemark><Point><coordinates>3,45</coordinates></Point></Placemark>"
+OVERLAY = (
+    "<GroundOverlay><Icon><href>a.png</href></Icon><LatLonBox><north>45.2</north><south>45.1</south>"
+    "<east>3.1</east><west>2.9</west></LatLonBox></GroundOverlay>"
+)
 SITES = "".join(
     folder(f"site {at}", folder(kind, placemarks([SHAPES[at]], ["Polygone sans titre"])))
     for at, kind in enumerate(KINDS)
@@ -91,8 +96,10 @@ SITES = "".join(
         (SITES, KINDS),
         (folder("My Places", placemarks(SHAPES, KINDS)), KINDS),
         (folder("ship", SHIPS + BARGES), ["ship"] * 4),
+        (folder("ship.kml", OVERLAY + SHIPS) + folder("barge.KMZ", BARGES), KINDS),
+        (folder("mine", placemarks(SHAPES, KINDS)) + folder("notes", PIN), KINDS),
     ],
-    ids=["folders", "repeated folders", "names", "one folder"],
+    ids=["folders", "repeated folders", "names", "one folder", "files and a picture", "names and a pin"],
 )
 def test_google_earths_folders_are_classes(raster, tmp_path, ending, content, classes):
     text = f'<kml xmlns="http://www.opengis.net/kml/2.2"><Document><name>a.kmz</name>{content}</Document></kml>'
@@ -104,13 +111,23 @@ def test_google_earths_folders_are_classes(raster, tmp_path, ending, content, cl
     assert scene.classes[order].tolist() == classes and (iou(shapely.polygons(scene.quads[order]), SHAPES) > 0.99).all()
 
 
-def test_reported_layers_give_their_boxes(shared):
-    kml, xview = shared / "cases/kml-folders", shared / "cases/xview-image-id"
-    assert load(kml / "scene.tif", kml / "folders.kml").scenes[0].classes.tolist() == KINDS
-    scenes = load(xview / "xview", xview / "xview.geojson").scenes
-    truth = shapely.polygons(np.loadtxt(xview / "truth.txt", usecols=range(8)).reshape(-1, 4, 2))
-    assert [(scene.name, len(scene.quads)) for scene in scenes] == [("1", 2), ("2", 2)]
-    assert (iou(shapely.polygons(np.concatenate([scene.quads for scene in scenes])), truth) > 0.99).all()
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (
+            "".join(
+                folder(site, placemarks(SHAPES[at::2], KINDS[at::2])) for at, site in enumerate(("north", "south"))
+            ),
+            "--class-field folder or --class-field name",
+        ),
+        (SHIPS + "<NetworkLink><Link><href>barges.kml</href></Link></NetworkLink>", "network links"),
+    ],
+    ids=["names across folders", "link"],
+)
+def test_a_kml_that_could_be_misread_is_refused(raster, tmp_path, content, message):
+    (tmp_path / "a.kml").write_text(f"<kml><Document>{content}</Document></kml>")
+    with pytest.raises(LabelError, match=message):
+        load(raster, tmp_path / "a.kml")
 
 
 def test_boxes_along_the_meridians_are_upright_on_a_turned_grid(tmp_path):

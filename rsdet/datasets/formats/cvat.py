@@ -7,11 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-import numpy as np
-
 from rsdet.datasets.formats.reading import NOT_AREAS, LabelFormat, Reading, ReadScene, class_name, parsing, read_xml
 from rsdet.datasets.formats.shapes import (
-    MAX_MASK_PIXELS,
     Shape,
     box_corners,
     edge_corners,
@@ -78,10 +75,7 @@ def _shape(element: Element, place: str) -> Shape:
     else:
         left, top, width, height = map(int, numbers("left", "top", "width", "height"))
         runs = list(map(int, element.attrib["rle"].split(",")))
-        if sum(runs) != width * height or width * height > MAX_MASK_PIXELS:
-            raise ValueError("a mask's runs do not add up to its size")
-        mask = np.repeat((np.arange(len(runs)) % 2).astype(np.uint8), runs).reshape(height, width)
-        outline = corners = mask_corners(mask, left, top)
+        outline = corners = mask_corners(runs, width, height, left, top)
     difficult = any(is_yes(flag.text) for flag in element if flag.get("name", "").lower() == "difficult")
     labelled = LabelledObject(corners, class_name(element.attrib["label"]), difficult, place)
     return Shape(labelled, int(element.get("group_id") or 0) or None, outline)

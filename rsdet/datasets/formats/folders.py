@@ -23,7 +23,7 @@ _LABEL_WORDS = {
     "label", "labels", "labeltxt", "labelxml", "annfiles", "annotation", "annotations", "xml", "xmls", "json", "jsons",
     "imagesets",
 }  # fmt: skip
-_FILLER_WORDS = {"obj", "data", "set", "autosplit", "part", "fulldataset", "dota", "v"}
+_FILLER_WORDS = {"obj", "data", "set", "autosplit", "list", "part", "fulldataset", "dota", "v"}
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)")  # Label Studio's
 
 
@@ -97,17 +97,11 @@ class DatasetFolder:
         self.named = None if path.is_dir() else path
         self.root, self.only = _find_root(path.parent if self.named else path, label_endings)
         self._folders = functools.cache(self._relative_parts)
-        endings = (*label_endings, *RASTER_ENDINGS)
-        paths = list(_usual_files(self.root, *endings))
-        if not any(self.is_under_images(path) for path in paths):
-            # Images are sorted into folders of any name, and a label file there lies beside its image.
-            others = files(self.root, *endings, deep=True)
-            stems = {(path.parent, path.stem) for path in others if _is_image(path)}
-            paths += [path for path in others if (path.parent, path.stem) in stems]
         self.images: dict[Path, None] = {}
         self.label_files: dict[Path, None] = {}
         self._image_splits: set[str | None] = set()
         self._by_key: dict[object, list[Path]] = defaultdict(list)
+        paths = self._find_files((*label_endings, *RASTER_ENDINGS))
         self.add(path for path in paths if not self.only or self.only in (*self.folders(path), self.split_of(path)))
 
     def add(self, paths: Iterable[Path]) -> None:
@@ -169,6 +163,26 @@ class DatasetFolder:
         if closeness(best) == closeness(second):
             raise LabelError(f"{best} and {second} share a name, so {label_file} could mean either; move one away.")
         return best
+
+    def _find_files(self, endings: tuple[str, ...]) -> list[Path]:
+        """Looks further than the usual folders only for what those lack."""
+        everywhere = functools.cache(lambda: files(self.root, *endings, deep=True))
+        paths = list(_usual_files(self.root, *endings))
+        if not any(map(self.is_under_images, paths)):
+            # Images are sorted into folders of any name, and a label file there lies beside its image.
+            beside = {(path.parent, path.stem) for path in everywhere() if _is_image(path)}
+            paths += [path for path in everywhere() if (path.parent, path.stem) in beside]
+        images = list(filter(_is_image, paths))
+        stems, others = {image.stem for image in images}, [path for path in paths if not _is_image(path)]
+        if not any(path.stem in stems or self.is_under_labels(path) or path.suffix != ".txt" for path in others):
+            # The labels' folder has a name of its own, or several exports lie side by side.
+            exports = {parent.parent for parent in {image.parent for image in images} if role(parent.name)}
+            paths += [
+                path
+                for path in everywhere()
+                if not _is_image(path) and (path.stem in stems or self.is_under_labels(path) or path.parent in exports)
+            ]
+        return paths
 
     def _relative_parts(self, folder: Path) -> tuple[str, ...]:
         return folder.relative_to(self.root).parts if folder.is_relative_to(self.root) else folder.parts[-2:]

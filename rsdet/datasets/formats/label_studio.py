@@ -33,9 +33,10 @@ def read(paths: Sequence[Path], reading: Reading) -> Iterator[ReadScene]:
         by_image: dict[str, list[_Json]] = defaultdict(list)
         for number, task in enumerate(content if isinstance(content, list) else [content], 1):
             with parsing(f"{path} task {number}"):
-                # In JSON-MIN, each row is one annotation, with the task's data beside its regions.
+                # In JSON-MIN and in a storage's files, each row is one annotation, which holds its task's data.
                 annotations = task.get("annotations", task.get("completions", [])) if "data" in task else [task]
-                done = by_image[_image_reference(task.get("data", task))]
+                data = task["task"] if isinstance(task.get("task"), dict) else task
+                done = by_image[_image_reference(data.get("data", data), annotations)]
                 done += [annotation for annotation in annotations if _is_done(annotation)]
         for reference, annotations in by_image.items():
             place = f"{path} {os.path.basename(reference)}"
@@ -49,13 +50,20 @@ def read(paths: Sequence[Path], reading: Reading) -> Iterator[ReadScene]:
             yield _scene(path, reference, regions, place, reading)
 
 
-def _image_reference(data: _Json) -> str:
+def _image_reference(data: _Json, annotations: list[_Json]) -> str:
     """The path in the address of a task's image, without the signature that it may carry."""
-    for address in (urlsplit(value) for value in data.values() if isinstance(value, str)):
+    paths = {}
+    for key, value in data.items():
+        address = urlsplit(value if isinstance(value, str) else "", allow_fragments=False)
         path = parse_qs(address.query).get("d", [unquote(address.path)])[0]  # d is the path in a local storage
         if os.path.splitext(path)[1].lower() in RASTER_ENDINGS:
-            return path
-    raise ValueError("its data names no image file")
+            paths[key] = path
+    if len(set(map(os.path.basename, paths.values()))) > 1:
+        drawn_on = {region.get("to_name", "image") for annotation in annotations for region in _regions(annotation)}
+        paths = {key: path for key, path in paths.items() if drawn_on <= {key}}
+    if not paths:
+        raise ValueError("its data does not name the one image that was labelled")
+    return next(iter(paths.values()))
 
 
 def _is_done(annotation: _Json) -> bool:

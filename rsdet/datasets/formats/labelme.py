@@ -16,6 +16,7 @@ from rsdet.support.text import is_yes, read_json
 
 _BOXES = ("rectangle", "rotation", "oriented_rectangle", "quadrilateral")
 _LINES_AND_POINTS = ("point", "points", "line", "linestrip", "cuboid")
+_NOT_CLASSES = ("__ignore__", "_background_")
 
 
 class _Shape(msgspec.Struct):
@@ -44,10 +45,12 @@ def read(paths: Sequence[Path], reading: Reading) -> Iterator[ReadScene]:
         content, shapes = read_json(path, _File, "labelme JSON"), []
         for number, shape in enumerate(content.shapes, 1):
             with parsing(place := f"{path} shape {number}"):
-                if (kind := (shape.shape_type or "polygon").strip().lower()) not in _LINES_AND_POINTS:
-                    shapes.append(_parse(shape, kind, place))
-                else:
+                if (kind := (shape.shape_type or "polygon").strip().lower()) in _LINES_AND_POINTS:
                     reading.skipped.add(NOT_AREAS, place)
+                elif shape.label in _NOT_CLASSES:
+                    reading.skipped.add(f"shapes labelled {shape.label}", place)
+                else:
+                    shapes.append(_parse(shape, kind, place))
         reference = reading.stated_image(path, content.image_path)
         yield reading.scene(path, objects_of(shapes), reference, (content.image_width or 0, content.image_height or 0))
 
@@ -61,7 +64,9 @@ def _parse(shape: _Shape, kind: str, place: str) -> Shape:
         mask = cv2.imdecode(np.frombuffer(shape.mask or b"\0", np.uint8), cv2.IMREAD_GRAYSCALE)
         if mask is None:
             raise ValueError("its mask is not a picture")
-        outline = corners = mask_corners(np.asarray(mask, np.uint8), *map(int, points[0]))
+        changes = np.flatnonzero(np.diff(mask.ravel() > 0, prepend=False, append=False))
+        runs = np.diff(changes, prepend=0, append=mask.size)
+        outline = corners = mask_corners(runs, mask.shape[1], mask.shape[0], int(points[0][0]), int(points[0][1]))
     elif kind == "rectangle" and len(points) == 2:
         corners = edge_corners(*points[0], *points[1])
     elif kind in _BOXES and len(points) == 4:

@@ -6,6 +6,7 @@ import re
 import geopandas
 import numpy as np
 import pandas as pd
+import shapely
 
 from rsdet.datasets.labelled import UNREVIEWED, LayerLike
 from rsdet.datasets.layers import KML_FOLDER, as_text, column, layer_stem, layer_title, verdicts
@@ -31,11 +32,14 @@ def class_names(layer: geopandas.GeoDataFrame, class_field: str | None, source: 
 
     chosen = next(filter(is_filled, [class_field.strip().lower()] if class_field else _CLASS_FIELDS), None)
     if not class_field and chosen in (None, "name") and {KML_FOLDER, "tessellate"} <= by_key.keys():
-        chosen = KML_FOLDER if not chosen or _has_class_folders(layer) else chosen
+        chosen = KML_FOLDER if not chosen or _has_class_folders(layer, title) else chosen
     # A field that differs for nearly every feature names the objects, not their kinds.
     if chosen and (class_field or layer[by_key[chosen]].nunique() <= max(10, 0.8 * len(layer)) or chosen == KML_FOLDER):
         log.info("%s: classes are from the field %r.", title, by_key[chosen])
-        return np.asarray(as_text(layer[by_key[chosen]]).to_numpy(object))
+        names = as_text(layer[by_key[chosen]])
+        if chosen == KML_FOLDER:  # Google Earth shows an opened file as a folder
+            names = names.str.replace(r"(?i)\.km[lz]$", "", regex=True)
+        return np.asarray(names.to_numpy(object))
     filled = list(filter(is_filled, by_key))
     doubtful = chosen or any(_may_hold_classes(layer[by_key[key]]) for key in filled if key not in _NOT_CLASSES)
     if class_field.lower() != _ONE_CLASS if class_field else doubtful:
@@ -65,12 +69,20 @@ def review_states(layer: geopandas.GeoDataFrame, title: str) -> tuple[np.ndarray
     return np.where(pending & accepted.any(), UNREVIEWED, difficult), rejected
 
 
-def _has_class_folders(layer: geopandas.GeoDataFrame) -> bool:
+def _has_class_folders(layer: geopandas.GeoDataFrame, title: str) -> bool:
     """In a KML file with one folder, the placemarks' names are the classes if they repeat or the folder is untitled."""
-    names, folders = as_text(column(layer, "name")), as_text(layer[KML_FOLDER])
-    if folders.nunique() > 1 or names.str.match(r"(?i)untitled|$").any():
+    polygons = layer[shapely.get_dimensions(layer.geometry.to_numpy()) == 2]
+    names, folders = as_text(column(polygons, "name")), as_text(polygons[KML_FOLDER])
+    if names.empty or names.str.match(r"(?i)untitled|$").any():
         return True
-    return bool(names.is_unique and not re.search(r"(?i)untitled|places$|\.km[lz]$", folders[0]))
+    if folders.nunique() == 1:
+        return bool(names.is_unique and not re.search(r"(?i)untitled|places$|\.km[lz]$", folders.iloc[0]))
+    if (folders.groupby(names).nunique() > 1).sum() > 1 and not names.str.contains(r"\d").any():
+        raise LabelError(
+            f"{title} has the same names in several folders, so either could be the classes; say which with "
+            "--class-field folder or --class-field name."
+        )
+    return True
 
 
 def _may_hold_classes(values: pd.Series) -> bool:

@@ -1,9 +1,11 @@
 """Files that describe a dataset and hold no labels: its YAML file, its list of classes, and its lists of images."""
 
+import functools
 import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -14,10 +16,11 @@ from rsdet.errors import LabelError
 from rsdet.imagery.sources import RASTER_ENDINGS
 from rsdet.support.files import exists
 from rsdet.support.redaction import cause_of
-from rsdet.support.text import read_bytes, read_text
+from rsdet.support.text import read_bytes, read_names, read_text
 
 YAML_ENDINGS = (".yaml", ".yml")
 _CLASS_LIST = re.compile(r"_?classes\.txt|.*\.names|_darknet\.labels", re.IGNORECASE)
+_NOTES = re.compile(r"(?i)(readme|licen[cs]e).*|(_?classes|labels|labelmap|skipped|default)\.txt|notes\.\w+")
 
 
 @dataclass(frozen=True)
@@ -68,43 +71,61 @@ def find_yaml(folder: DatasetFolder) -> DatasetYaml | None:
 
 
 def find_class_list(folder: DatasetFolder, label_files: Sequence[Path]) -> Path | None:
-    """The nearest one above the labels."""
-    between = [parent for path in label_files[:1] for parent in path.parents[: len(folder.folders(path))]]
-    parents = [*between, folder.root, *filter(lambda path: role(path.name) == "labels", subfolders(folder.root))]
-    paths = (
-        path for parent in parents + _above_a_split(folder.root) for path in files(parent, ".txt", ".names", ".labels")
-    )
-    return next((path for path in paths if _CLASS_LIST.fullmatch(path.name)), None)
+    """The nearest one above the labels. It must say the same for all of them."""
+
+    @functools.cache
+    def lists_in(parent: Path) -> list[Path]:
+        return [path for path in files(parent, ".txt", ".names", ".labels") if _CLASS_LIST.fullmatch(path.name)]
+
+    shared = [folder.root, *filter(lambda path: role(path.name) == "labels", subfolders(folder.root))]
+    shared += _above(folder.root) if split_name(folder.root.resolve().name) else []
+    ways_up = [path.parents[: len(folder.folders(path))] for path in {p.parent: p for p in label_files}.values()]
+    nearest = (next(chain.from_iterable(map(lists_in, [*way, *shared])), None) for way in ways_up or [()])
+    found = list(dict.fromkeys(filter(None, nearest)))
+    for other in found[1:]:
+        if read_names(other) != read_names(found[0]):
+            raise LabelError(f"{found[0]} and {other} list different classes; name each one's folder on its own.")
+    return found[0] if found else None
+
+
+def read_class_list(path: Path) -> list[str]:
+    """Without the number that may stand before every name."""
+    if not (names := read_names(path)):
+        raise LabelError(f"{path} is empty; list the classes that the folder labels, or delete it.")
+    numbered = [re.fullmatch(rf"{number}[\s:,;]+(.+)", name) for number, name in enumerate(names)]
+    return [match[1] for match in numbered if match] if all(numbered) else names
 
 
 def is_description(folder: DatasetFolder, path: Path) -> bool:
     """Whether a file that could be labels is a list or a note."""
     if "imagesets" in map(str.lower, folder.folders(path)) or path.name.lower().endswith(".aux.xml"):
         return True
-    notes = re.fullmatch(r"_?classes|readme.*|licen[cs]e.*|skipped|notes|labelmap|default", path.stem, re.IGNORECASE)
-    is_list = path.suffix.lower() == ".txt" and split_name(path.stem) in SPLITS and not folder.folders(path)
-    return bool(notes or (is_list and not re.search(r"\d", path.stem))) and not folder.has_namesake(path)
+    return bool(_NOTES.fullmatch(path.name) or _is_image_list(folder, path)) and not folder.has_namesake(path)
 
 
 def listed_splits(folder: DatasetFolder, config: DatasetYaml | None) -> dict[str, Listing]:
-    """From the YAML file, else from ImageSets, else from lists such as train.txt in the root."""
+    """From the YAML file, else from ImageSets, else from lists such as train.txt."""
     if config and (config.path == folder.named or config.path.parent == folder.root):
         listings = dict(_yaml_splits(folder, config))
         if "train" in listings and "val" in listings and listings["train"].images == listings["val"].images:
             del listings["val"]  # Ultralytics demands one, so people name the training images again
         if listings:
             return listings
-    texts = [path for path in folder.label_files if path.suffix.lower() == ".txt" and is_description(folder, path)]
+    texts = [path for path in folder.label_files if path.suffix.lower() == ".txt"]
     lists = [path for path in texts if "imagesets" in map(str.lower, folder.folders(path))]
     lists = [path for path in lists if path.parent.name.lower() == "main"] or lists
     if not lists and not any(map(folder.split_of, folder.images)):
-        lists = [path for path in texts if not folder.folders(path)]
+        plain = [path for path in subfolders(folder.root) if not role(path.name)]
+        texts = [path for parent in (*plain, folder.root) for path in files(parent, ".txt")]  # the root's come last
+        lists = [path for path in texts if _is_image_list(folder, path) and not folder.has_namesake(path)]
     listings = {name: _read_list(path, [folder.root]) for path in lists if (name := split_name(path.stem))}
     return {name: listing for name, listing in listings.items() if listing.images or listing.names}
 
 
-def _above_a_split(folder: Path) -> list[Path]:
-    return _above(folder) if split_name(folder.resolve().name) else []
+def _is_image_list(folder: DatasetFolder, path: Path) -> bool:
+    """train.txt and val2017.txt are lists, but train_2.txt is an image's labels."""
+    is_named_so = re.fullmatch(r"(?i)\D+(20\d\d)?\.txt", path.name) and split_name(path.stem) in SPLITS
+    return bool(is_named_so) and not folder.is_under_labels(path)
 
 
 def _above(folder: Path) -> list[Path]:

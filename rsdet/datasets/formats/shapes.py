@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from rsdet.datasets.labelled import MAX_COORDINATE, LabelledObject, axis_aligned
 
-MAX_MASK_PIXELS = 1 << 31
+_MAX_MASK_PIXELS = 1 << 40
 
 
 class Shape(NamedTuple):
@@ -45,14 +45,30 @@ def outline_corners(points: ArrayLike, margin_px: float = 0) -> list[float]:
     return box_corners(x, y, width + 2 * margin_px, height + 2 * margin_px, degrees * cmath.pi / 180)
 
 
-def mask_corners(mask: NDArray[np.uint8], left: float = 0, top: float = 0) -> list[float]:
-    """The smallest rectangle round a mask. An empty mask gives one without area."""
-    if (pixels := cv2.findNonZero(np.ascontiguousarray(mask))) is None:
+def mask_corners(
+    runs: Sequence[int] | np.ndarray,
+    width: int,
+    height: int,
+    left: float = 0,
+    top: float = 0,
+    *,
+    by_column: bool = False,
+) -> list[float]:
+    """The smallest rectangle round a mask, whose runs are background and object in turn. An empty one has no area."""
+    edges, line = np.cumsum(runs), height if by_column else width
+    if np.min(runs) < 0 or edges[-1] > width * height or width * height > _MAX_MASK_PIXELS:
+        raise ValueError("a mask's runs do not add up to its size")
+    spans = edges[: len(edges) // 2 * 2].reshape(-1, 2) - (0, 1)  # each run's first and last pixel
+    if not len(spans := spans[spans[:, 0] <= spans[:, 1]]):
         return [left, top] * 4
-    hull = cv2.convexHull(pixels)
+    ends, wraps = spans.ravel(), spans // line + (1, 0)
+    if (wraps[:, 0] <= wraps[:, 1]).any():  # a run that goes on in the next line also reaches both borders
+        ends = np.append(ends, np.clip(np.hstack([wraps * line - 1, wraps * line]), spans[:, :1], spans[:, 1:]))
+    hull = cv2.convexHull(np.column_stack(np.divmod(ends, line)[:: 1 if by_column else -1]).astype(np.int32))
     # Pixels' centres reach a slanting edge, but stop half a pixel short of an upright one. The area tells which.
-    margin = np.clip((len(pixels) - cv2.contourArea(hull)) / max(cv2.arcLength(hull, closed=True), 1), 0, 0.5)
-    return outline_corners(hull.reshape(-1, 2) + np.array([left, top]) + 0.5, float(margin))
+    spare = np.diff(spans).sum() + len(spans) - cv2.contourArea(hull)
+    margin = min(max(float(spare) / max(cv2.arcLength(hull, closed=True), 1), 0), 0.5)
+    return outline_corners(hull.reshape(-1, 2) + np.array([left, top]) + 0.5, margin)
 
 
 def objects_of(shapes: Sequence[Shape]) -> list[LabelledObject]:

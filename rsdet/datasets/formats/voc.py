@@ -8,6 +8,7 @@ import logging
 import math
 import re
 from collections.abc import Iterator, Sequence
+from itertools import batched
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
@@ -36,13 +37,16 @@ _MARKS = {
 _MEANINGS = {
     "min": r"(.*_)?(x_?min|min_?x)",
     "max": r"(.*_)?(x_?max|max_?x)",
-    "centre": r"(.*_)?(x_?(c|ctr|cent(er|re)|mid)|(c|ctr|cent(er|re)|mid)_?x)",
+    "centre": r"(.*_|r)?(x_?(c|ctr|cent(er|re)|mid)|(c|ctr|cent(er|re)|mid)_?x)",
     "head": r".*head.*",
-    "width": r"(.*_)?(w|width)",
-    "height": r"(.*_)?(h|height)",
-    "angle": r"(.*_)?(a|r|ang|angle|rot|rotate|rotation|theta|degrees?|radians?)(_deg.*|_rad.*)?",
-    "points": r"points?|pts?|p(oint|t)?_?\d+|poly(gon)?|segm(entation)?|corners?|vert(ex|ices)|quad|obb",
+    "width": r"(.*_|r)?w|.*width",
+    "height": r"(.*_|r)?h|.*height",
+    "length": r"(.*_)?(l|len)|.*length",
+    "angle": r"((.*_)?(a|r|ang|rot|rotate|rotation|orientation|theta|degrees?|radians?)|.*angle)(_?deg.*|_?rad.*)?",
+    "points": r"(p|pts?|points?|corners?|vertex)[-_]?\d*|vertices|poly(gon)?|segm(entation)?|quad|obb|.*box"
+    r"|(_?(top|bottom|upper|lower|left|right)){2}|[tb][lr]|[lr][tb]",
 }
+_NUMBER = re.compile(r"-?\d*\.?\d+(?:e[-+]?\d+)?")
 _IN_RADIANS = ("robndbox/angle", "hrsc_object/mbox_ang", "rotated_box/rot")
 _FULL_TURN = 2 * math.pi + 0.01
 
@@ -125,6 +129,7 @@ def _shape(element: Element, rotation_rad: float) -> list[float] | _Turned:
     angle_tag = ""
     for parent in element.iter():
         leaves = [(leaf.tag, text) for leaf in parent if not len(leaf) and (text := (leaf.text or "").strip())]
+        leaves += [(name.lower(), text) for name, text in parent.attrib.items()]
         ys = {tag: iter([text for other, text in leaves if other == tag]) for tag, _ in leaves if "y" in tag}
         holder = parent.tag
         if {tag for tag, _ in leaves} == {"x", "y"}:  # the parent is one point, and its tag says which
@@ -134,12 +139,15 @@ def _shape(element: Element, rotation_rad: float) -> list[float] | _Turned:
             if y_tag := next((y_tag for y_tag in _y_tags(tag) if y_tag in ys), None):
                 point = [_number(text), _number(next(ys[y_tag], ""))]
                 points.setdefault(meaning or holder, []).append(point)
-            elif meaning == "points" and re.search(r"\d[\s,;]+-?\d", text):
-                numbers = [float(part) for part in re.split(r"[\s,;]+", text.strip("[](), ;"))]
-                points.setdefault("point", []).extend([x, y] for x, y in zip(numbers[::2], numbers[1::2], strict=True))
-            elif meaning in ("width", "height", "angle"):
+            elif meaning == "points" and len(numbers := list(map(float, _NUMBER.findall(text)))) > 1:
+                if len(numbers) % 2 or (len(numbers) == 4 and "box" in tag):
+                    raise ValueError(f"nothing says what the {len(numbers)} numbers in <{tag}> are")
+                points.setdefault("point", []).extend(map(list, batched(numbers, 2, strict=True)))
+            elif meaning in ("width", "height", "length", "angle") and _NUMBER.search(text):
                 values[meaning] = _number(text)
                 angle_tag = f"{parent.tag}/{tag}" if meaning == "angle" else angle_tag
+    if "length" in values and "height" not in values and "width" in values:  # the angle is the length's
+        values["width"], values["height"] = values["length"], values["width"]
     low, high, centre, _ = (points.pop(key, [None])[0] for key in ("min", "max", "centre", "head"))
     corners = max(points.values(), key=len, default=[])
     corners = corners[:-1] if len(corners) > 4 and corners[0] == corners[-1] else corners

@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from rsdet.datasets.formats.folders import files
+from rsdet.datasets.formats.listings import read_class_list
 from rsdet.datasets.formats.reading import LabelFormat, Reading, ReadScene, Size, class_name, parsing
 from rsdet.datasets.formats.shapes import box_corners, outline_corners
 from rsdet.datasets.labelled import LabelledObject
@@ -57,7 +58,9 @@ def _class_names(reading: Reading) -> dict[int, str]:
     for path in files(reading.folder.root, ".json"):
         if path.name == "notes.json" and (categories := read_json(path, _Notes, "Label Studio JSON").categories):
             return {category.id: category.name for category in categories}
-    return dict(enumerate(reading.listed_classes))
+    # In other formats, a labels.txt may be anything.
+    others = (read_class_list(path) for path in files(reading.folder.root, ".txt") if path.name == "labels.txt")
+    return dict(enumerate(reading.listed_classes or next(others, [])))
 
 
 def _parse(parts: list[str], place: str, names: dict[int, str], size: Size) -> LabelledObject:
