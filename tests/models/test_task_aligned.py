@@ -60,6 +60,20 @@ def test_proposals_on_an_ignored_box_are_not_taught_as_background():
     assert losses(grid) < 0.3 * losses(grid[:0])
 
 
+@pytest.mark.parametrize(("logit", "is_weak"), [(-3, True), (9, False)])
+def test_a_class_that_a_crop_does_not_label_is_never_rewarded_there(logit, is_weak):
+    """A weak claim to it is taught as background, in both stages. A confident one is left alone."""
+    detector = build_detector("strip-rcnn-n", 2)
+    for layer, bias in ((detector.rpn.objectness, [-0.6] * 3), (detector.head.class_logits, [0, logit, 0])):
+        layer.weight.data *= 1e-3
+        layer.bias.data = torch.tensor(bias).float()
+    labels = Targets(torch.zeros(0, 5), torch.zeros(0).long(), torch.tensor([True, False]), torch.zeros(0, 5))
+    losses = detector.losses(torch.randn(2, 3, 64, 64), [(64, 64)] * 2, [labels] * 2, AssignerConfig(task_aligned=True))
+    sum(losses.values()).backward()
+    for push in (detector.head.class_logits.bias.grad[1], detector.rpn.objectness.bias.grad.sum()):
+        assert push > 0 if is_weak else push == 0
+
+
 @pytest.mark.parametrize(("kernel", "stride"), [((5, 5), 1), ((5, 5), 2), ((3, 3), 2), ((1, 11), 1)])
 @pytest.mark.parametrize("size", [(8, 8), (9, 14)])
 def test_depthwise_gradients_are_pytorchs(kernel, stride, size):

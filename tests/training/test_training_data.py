@@ -15,6 +15,7 @@ from rsdet.geometry.detections import Detections
 from rsdet.models.architectures import build_detector
 from rsdet.models.assignment.targets import AssignerConfig, Targets
 from rsdet.training.config.settings import TrainingSettings
+from rsdet.training.data.augment import CropTransform, crop_targets
 from rsdet.training.data.object_sampler import ObjectSampler
 from rsdet.training.data.pack import open_pack, write_pack
 from rsdet.training.data.scene import TrainingScene
@@ -82,6 +83,29 @@ def test_a_rare_class_is_lifted_but_does_not_take_over():
     spread = [[100 * (number % 20), 100 * (number // 20), 20, 10, 0] for number in range(400)]
     scenes = [scene_of("common", targets_of(spread, [0] * 400)), scene_of("rare", targets_of(spread[:4], [1] * 4))]
     assert 0.1 < shares(ObjectSampler(scenes, SETTINGS))["rare"] < 0.35  # it has 1% of the objects
+
+
+def test_a_scene_of_unknown_pixel_size_is_also_shown_at_the_size_of_the_others():
+    known = replace(scene_of("known", targets_of([[900, 900, 40, 20, 0]], [0])), gsd_m=0.3)
+    coarse, fine = (scene_of(str(px), targets_of([[900, 900, px, px / 2, 0]], [0])) for px in (16, 44))
+    sampler = ObjectSampler([known, coarse, fine], replace(SETTINGS, min_zoom=1, max_zoom=1))
+    zooms = {(crop.scene.name, round(crop.transform.zoom, 3)) for step in range(3) for crop in sampler.plan(step)}
+    assert zooms == {("known", 1), ("16", 1), ("16", 2.5), ("44", 1)}
+
+
+def test_random_places_avoid_nodata():
+    pixels = np.full((200, 200, 3), 90, np.uint8)
+    pixels[:, :100] = 0
+    sampler = ObjectSampler([scene_of("half", targets_of([[150, 90, 20, 9, 0]], [0]), pixels)], SETTINGS)
+    rng = np.random.default_rng(0)
+    assert np.mean([sampler.anywhere(rng)[1][0] >= 100 for _ in range(200)]) > 0.97
+
+
+@pytest.mark.parametrize(("length", "zoom", "is_taught"), [(8, 1, True), (24, 1 / 3, False), (36, 1 / 3, True)])
+def test_an_object_shrunk_to_a_speck_is_ignored(length, zoom, is_taught):
+    scene = scene_of("a", targets_of([[900, 900, length, length / 2, 0]], [0]))
+    (targets,) = crop_targets([scene], [CropTransform(np.array([900.0, 900]), zoom, 0, False, 64)])
+    assert (len(targets.boxes), len(targets.ignore_boxes)) == (is_taught, not is_taught)
 
 
 def test_rejected_and_mined_places_are_shown():

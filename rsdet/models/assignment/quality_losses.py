@@ -28,6 +28,7 @@ _LOWEST_OBJECTNESS = 0.25  # of a positive: a poorly fitted box is still worth a
 _OBJECT_ROI_IOU = 0.3
 _WRONG_IOU, _RIGHT_IOU = 0.3, 0.75  # between these, a refined box's wanted score rises from 0 to 1
 _JITTERED_SHARE, _JITTER = 0.25, (1.0, 1.0, 0.7, 0.7, 0.7)  # in the head's deltas
+_UNLABELLED_OBJECT_SCORE, _WEAK_CLAIM_WEIGHT = 0.5, 0.3
 _GPU_ROI_MULTIPLE = 256
 _CROWD = 16  # more objects than this in a crop share their weight
 
@@ -58,8 +59,11 @@ def task_aligned_losses(
         )
         rois = torch.cat([object_rois, _decode(rpn, dense, false_peaks.indices)], 1)
         roi_logits = torch.cat([object_logits, false_peaks.values], 1)
-    rpn_losses = _rpn_losses(rpn, maps, dense, positives, negatives, targets)
-    return rpn_losses | _head_losses(head, maps, rois, roi_logits, targets)
+    head_losses, dismissed = _head_losses(head, maps, rois, roi_logits, targets)
+    # Spared as possible objects, the false peaks of partly labelled crops would grow without bound.
+    peaks_dismissed = _Negatives(false_peaks.indices, dismissed[:, object_rois.shape[1] :])
+    negatives = _Negatives(*(torch.cat(pair, 1) for pair in zip(negatives, peaks_dismissed, strict=True)))
+    return _rpn_losses(rpn, maps, dense, positives, negatives, targets) | head_losses
 
 
 def _decode(rpn: OrientedRpn, dense: LevelOutput, anchor: Tensor) -> Tensor:
@@ -139,7 +143,8 @@ def _object_rois(
 
 def _head_losses(
     head: RoiHead, maps: Sequence[Tensor], rois: Tensor, objectness: Tensor, targets: BatchTargets
-) -> dict[str, Tensor]:
+) -> tuple[dict[str, Tensor], Tensor]:
+    """Also gives (B, R): the RoIs of partly labelled crops that are on no label, and look like no unlabelled class."""
     iou, match = targets.best_match(rois)
     labels = targets.padded_labels.gather(1, match)
     usable = (objectness > _NEGLIGIBLE_LOGIT) & ~((labels == IGNORED) & (iou > _NEAR_IOU))
@@ -157,14 +162,19 @@ def _head_losses(
     offsets = F.smooth_l1_loss(deltas, head.coder.encode(rois[on_object], objects), reduction="none").sum(1)
 
     prior = F.pad(objectness_prior(objectness.sigmoid())[:, None], (logits.shape[1] - 1, 0))
-    log_odds = (logits - prior).log_softmax(1)
-    # To a crop that does not label a class, that class is as good an answer as the background.
-    may_be = F.pad(~targets.labelled[image], (0, 1), value=True)
+    logits, unlabelled = logits - prior, F.pad(~targets.labelled[image], (0, 1))
+    log_odds = logits.log_softmax(1)
+    # A class that the crop does not label is as good an answer as the background. It gets no reward, though,
+    # or the head would learn to find that class all over such imagery. A weak claim to it is mostly wrong.
+    neutral = torch.where(unlabelled, logits.detach(), logits).log_softmax(1)
+    no_labelled_class = neutral.masked_fill(F.pad(targets.labelled[image], (0, 1)), -math.inf).logsumexp(1)
+    is_weak = (log_odds.detach().exp() * unlabelled).sum(1) < _UNLABELLED_OBJECT_SCORE
+    background = torch.lerp(no_labelled_class, log_odds[:, -1], _WEAK_CLAIM_WEIGHT * is_weak)
     quality = ((refined_iou.detach() - _WRONG_IOU) / (_RIGHT_IOU - _WRONG_IOU)).clamp(0, 1)
     background_share = torch.ones_like(iou).index_put_((on_object,), 1 - quality)
-    likelihood = (background_share * log_odds.masked_fill(~may_be, -math.inf).logsumexp(1)).sum()
-    likelihood = likelihood + (quality * log_odds[on_object, labels]).sum()
-    return {
+    likelihood = (background_share * background).sum() + (quality * log_odds[on_object, labels]).sum()
+    losses = {
         "roi_class": -1.5 * likelihood / max(len(rois), _CROWD),
         "roi_box": (0.1 * offsets + 1.0 * (1 - refined_iou)).sum() / max(len(on_object), _CROWD),
     }
+    return losses, torch.zeros_like(usable).index_put_((image, slot), is_weak & unlabelled.any(1) & (iou < _NEAR_IOU))

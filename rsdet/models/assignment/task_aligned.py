@@ -90,7 +90,7 @@ def _candidates(levels: Sequence[LevelOutput], boxes: Tensor, anchor_scale: floa
     layout = [
         (stride, first, *level.source.shape[2:]) for stride, first, level in zip(STRIDES, firsts, levels, strict=False)
     ]
-    size = boxes[:, 2] ** 0.75 * boxes[:, 3] ** 0.25
+    size = boxes[:, 2] ** (2 / 3) * boxes[:, 3] ** (1 / 3)
     finer = torch.log2(size / (anchor_scale * STRIDES[0])).floor().clamp(0, len(levels) - 2).long()
     steps = torch.arange(3, device=boxes.device)
     # From here on, the axes are box, level, row and column.

@@ -20,7 +20,8 @@ from rsdet.training.data.scene import ReadWindow, TrainingScene
 _MIN_VISIBLE_SHARE = 0.4
 _WHOLE_SHARE = 0.9
 _MIN_SIDE_PX = 2.5
-_MIN_LENGTH_PX = 6
+_MIN_LENGTH_PX, _MIN_SHRUNK_LENGTH_PX = 6, 10  # objects that were shrunk to specks would teach false alarms
+_SHRINKING_ZOOM = 0.9
 
 
 @dataclass(frozen=True)
@@ -81,8 +82,10 @@ def crop_targets(scenes: Sequence[TrainingScene], transforms: Sequence[CropTrans
     boxes[cut] = _trim(boxes[cut], size)
     boxes = canonical(boxes)
     clear = (labels != IGNORED) & (share >= _MIN_VISIBLE_SHARE)
-    clear &= (boxes[:, 3] >= _MIN_SIDE_PX) & (boxes[:, 2] >= _MIN_LENGTH_PX)
-    columns = (column.split([*map(len, box_parts)]) for column in (boxes, labels, clear, ~clear & (share > 0)))
+    counts = [*map(len, box_parts)]
+    shrunk = torch.from_numpy(np.repeat([transform.zoom < _SHRINKING_ZOOM for transform in transforms], counts))
+    clear &= (boxes[:, 3] >= _MIN_SIDE_PX) & (boxes[:, 2] >= torch.where(shrunk, _MIN_SHRUNK_LENGTH_PX, _MIN_LENGTH_PX))
+    columns = (column.split(counts) for column in (boxes, labels, clear, ~clear & (share > 0)))
     return [
         Targets(boxes[taught], labels[taught], scene.targets.labelled, boxes[ignored])
         for scene, boxes, labels, taught, ignored in zip(scenes, *columns, strict=True)
