@@ -21,14 +21,17 @@ import label_writers
 COUNTS, PER_IMAGE, SIZE = (50_000, 500_000), 500, (256, 256)
 DIALECTS = (
     "dota", "yolo ultralytics oriented", "coco cvat rotation", "cvat boxes", "voc rolabelimg", "x-anylabeling",
-    "label studio rectangles", "layer",
+    "label studio rectangles", "coco compressed masks",
 )  # fmt: skip
+LAYERS = ("gpkg", "geojson", "kml")
 
 
 def write(dialect: str, count: int, folder: Path) -> None:
     rng = np.random.default_rng(0)
     scenes = {f"s{at}": label_writers.random_boxes(rng, PER_IMAGE, SIZE) for at in range(count // PER_IMAGE)}
-    if dialect != "layer":
+    if dialect in label_writers.RASTERISED:  # drawing a mask is slow, so the images share theirs
+        scenes = dict.fromkeys(scenes, scenes["s0"])
+    if dialect not in LAYERS:
         label_writers.save(folder, label_writers.WRITERS[dialect](scenes, SIZE), SIZE)
         return
     import geopandas
@@ -42,7 +45,11 @@ def write(dialect: str, count: int, folder: Path) -> None:
         rasterio.open(folder / f"{name}.tif", "w", "GTiff", *SIZE, 1, "EPSG:32631", grid, "uint8").close()
         quads.append(origin + np.array([label_writers.corners(box) for box in boxes]) * (1, -1))
     layer = geopandas.GeoDataFrame(geometry=shapely.polygons(np.concatenate(quads)), crs=32631).assign(label="ship")
-    layer.to_file(folder / "labels.gpkg", use_arrow=True, SPATIAL_INDEX="NO")
+    if dialect == "kml":
+        layer = layer.to_crs(4326).drop(columns="label")
+        layer.to_file(folder / "labels.kml", driver="KML", layer="ship", use_arrow=True)
+    else:
+        layer.to_file(folder / f"labels.{dialect}", use_arrow=True)
 
 
 def peak_megabytes() -> float:
@@ -56,7 +63,7 @@ def peak_megabytes() -> float:
 def load(folder: Path) -> None:
     from rsdet.datasets.loading import LabelSource
 
-    if labels := next(folder.glob("*.gpkg"), None):
+    if labels := next(folder.glob("labels.*"), None):
         import rsdet.datasets.formats.layer  # noqa: F401
     start, before = time.process_time(), peak_megabytes()
     (dataset,) = LabelSource(labels=labels).load([folder], ["val"])
@@ -80,7 +87,7 @@ def main(dialects: list[str]) -> None:
         f"| format | CPU seconds, {COUNTS[0]:,} | {COUNTS[1]:,} | ratio | MB, {COUNTS[0]:,} | {COUNTS[1]:,} | ratio |"
     )
     print("|---" * 7 + "|")
-    for dialect in dialects or DIALECTS:
+    for dialect in dialects or (*DIALECTS, *LAYERS):
         (few_s, few_mb), (many_s, many_mb) = (measure(dialect, count) for count in COUNTS)
         times, memory = f"{few_s:.1f} | {many_s:.1f} | {many_s / few_s:.1f}", f"{few_mb:.0f} | {many_mb:.0f}"
         print(f"| {dialect} | {times} | {memory} | {many_mb / few_mb:.1f} |", flush=True)

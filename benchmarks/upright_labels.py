@@ -1,9 +1,9 @@
 """What upright labels cost: AP50 on oriented test labels, after the same training on three kinds of label.
 
-Usage: upright_labels.py CORPUS [ssdd] [hrsc2016]
+Usage: upright_labels.py CORPUS [ssdd] [hrsc2016] [--steps N]
 """
 
-import sys
+import argparse
 import tempfile
 import time
 from functools import partial
@@ -39,12 +39,16 @@ def compare(data, folder, **options):
 
 
 if __name__ == "__main__":
-    corpus, *names = sys.argv[1:] or sys.exit(__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus", type=Path)
+    parser.add_argument("sets", nargs="*", choices=("ssdd", "hrsc2016"))
+    parser.add_argument("--steps", type=int)
+    options = parser.parse_args()
     runs = {
-        "ssdd": partial(compare, Path(corpus, "ssdd"), steps=300, radar=True),
+        "ssdd": partial(compare, options.corpus / "ssdd", steps=options.steps or 300, radar=True),
         # The bundled model has seen this set's oriented training labels, so this shows what each kind of label keeps.
-        "hrsc2016": partial(compare, SHARED / "data/aerial/hrsc2016", steps=200),
+        "hrsc2016": partial(compare, SHARED / "data/aerial/hrsc2016", steps=options.steps or 200),
     }
-    for name in names or runs:
+    for name in options.sets or runs:
         with tempfile.TemporaryDirectory() as scratch:
             runs[name](Path(scratch))

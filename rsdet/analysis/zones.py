@@ -29,14 +29,19 @@ class Zones:
 
     @classmethod
     def read(cls, source: LayerLike, field: str | None, default_crs: CRS | None) -> Self:
-        """Features that share a value of `field` are one zone. A layer without a CRS is in `default_crs`."""
+        """Features that share a value of `field` are one zone. A layer without a CRS is in degrees or `default_crs`."""
         layer = read_layer(source)
         title, crs, shapes = layer_title(source), layer.crs or default_crs, layer.geometry.to_numpy()
         is_area = shapely.get_dimensions(shapes) == 2
         if not is_area.any() or not (is_area | shapely.is_missing(shapes) | shapely.is_empty(shapes)).all():
             raise LabelError(f"{title} must hold polygons only, and at least one; buffer its points and lines.")
+        if crs and crs.is_projected and not layer.crs and (np.abs(layer.total_bounds) <= (180, 90, 180, 90)).all():
+            log.info("%s has no CRS, and is read as longitude and latitude.", title)
+            crs = WGS84
         shapes = shapely.make_valid(shapely.force_2d(shapes), method="structure", keep_collapsed=False)
         names = _zone_names(layer, field, title)
+        if len(flat := names[~(shapely.area(shapes) > 0)]):
+            log.warning("%s: zones without area get no count (%d, such as %s).", title, len(flat), flat.iloc[0])
         if names.duplicated().any():
             log.info("%s: features with the same %s are counted as one zone.", title, field)
             united = GeoDataFrame({"zone": names}, geometry=shapes).dissolve("zone", sort=False).reset_index()

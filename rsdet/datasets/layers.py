@@ -131,7 +131,10 @@ def _read_layers(path: str, name: str, ending: str, options: dict[str, str]) -> 
     if ending in (".shp", ".zip") and not any(os.path.exists(path[:-3] + tail) for tail in ("cpg", "CPG")):
         with suppress(UnicodeDecodeError):  # GDAL takes a Shapefile that states no encoding for Latin-1
             return read(layer=chosen or layers[0], where=subset, encoding="utf-8")
-    return read(layer=chosen or layers[0], where=subset)
+    features = read(layer=chosen or layers[0], where=subset)
+    if ending == ".csv":  # a spreadsheet's empty rows
+        return features[(features.drop(columns="geometry").apply(as_text) != "").any(axis=1)].reset_index(drop=True)
+    return features
 
 
 def _check_shapefile(path: Path) -> None:

@@ -5,6 +5,7 @@ the text of each file, with None for an image.
 """
 
 import base64
+import functools
 import io
 import json
 import math
@@ -185,6 +186,7 @@ def xywh(edges):
 
 
 def coco_mask(encode, **others):
+    @functools.cache
     def annotate(box, size):
         counts = encode(runs(mask(box, size).T.ravel()))
         return {"bbox": xywh(enclosing(box)), "segmentation": {"size": size[::-1], "counts": counts}, **others}
