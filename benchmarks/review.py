@@ -26,6 +26,7 @@ from measure import RSDET
 from PIL import Image
 from rasterio import Affine
 
+from rsdet import read_provenance
 from rsdet.datasets.loading import LabelSource
 
 CRS, ON_THE_OBJECT, FOUND = "EPSG:32631", 0.1, 0.5
@@ -96,9 +97,14 @@ def main(options, folder):
     tables = {when: counts(folder / f"{when}.gpkg", labels["south"]) for when in ("before", "after")}
     table = pd.concat(tables, axis=1).fillna(0).astype(int)
     print(table.to_string())
+    # A class that the new model lacks has no false alarms, but not because the model has learnt anything.
+    kept = table.index.isin(read_provenance(folder / "after.gpkg").classes)
     for when in tables:
         objects, found, false_alarms = table[when].sum()
-        print(f"{when}: {false_alarms} false alarms, and a recall of {found / objects:.1%} of {objects:,} objects")
+        print(
+            f"{when}: {false_alarms} false alarms ({table[when]['false alarms'][kept].sum()} of classes that both "
+            f"models have), and a recall of {found / objects:.1%} of {objects:,} objects"
+        )
 
 
 if __name__ == "__main__":
