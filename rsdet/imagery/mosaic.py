@@ -4,28 +4,26 @@ import itertools
 import logging
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from xml.etree.ElementTree import Element, tostring
+from dataclasses import dataclass, replace
+from xml.etree.ElementTree import tostring
 
 import numpy as np
 import shapely
 from numpy.typing import NDArray
 from pyproj import CRS
-from rasterio import Affine
-from rasterio.enums import ColorInterp
 
-from rsdet.imagery import vrt
 from rsdet.imagery.ground import Points
-from rsdet.imagery.grouping import group_sheets, name_different_years
+from rsdet.imagery.grouping import group_across_grids, group_sheets, name_different_years
 from rsdet.imagery.memory import memory_source
+from rsdet.imagery.mosaic_vrt import frames_of, mosaic_vrt, warped_vrt
 from rsdet.imagery.scene import Scene
-from rsdet.imagery.sheets import Overlap, SceneOpener, Sheet, outline_in_degrees
-from rsdet.imagery.sources import reading
+from rsdet.imagery.sheets import Overlap, SceneOpener, Sheet, between_scenes, outline_in_degrees
 
 log = logging.getLogger(__name__)
 
 _LARGEST_SIDE_PX = 400_000  # bounds the number of tiles, however far the sheets reach
 _CORNER = np.array([0, 1, 0, 1])
+_STRAIGHT_PX = 2000  # a longer edge bends on another grid
 _COVERED = 0.95
 _MOST_VERSIONS = 3  # of the rasters that cover one, how many it is compared with
 
@@ -67,10 +65,12 @@ def join_sheets(sources: Mapping[str, str], bands: Sequence[int] | None = None, 
             sheet = Sheet.of(name, open_scene(source))
             if sheet.crs not in crss:  # formats spell one CRS in different ways, so it cannot be a key
                 crss.append(sheet.crs)
-            by_kind[sheet.grid and (crss.index(sheet.crs), sheet.meaning)].append(sheet)
+            by_kind[sheet.grid and (crss.index(sheet.crs), sheet.steps, sheet.meaning)].append(sheet)
         mosaics = [[Mosaic(sheet.source, [sheet.name])] for sheet in by_kind.pop(None, [])]
         mosaics += [list(_joined(sheets, open_scene)) for sheets in by_kind.values()]
         kept = _without_versions(mosaics, open_scene)
+        if len(by_kind) > 1:
+            kept = list(_joined_across_grids(kept, open_scene))
     order = {name: place for place, name in enumerate(sources)}
     return sorted(kept, key=lambda mosaic: order[mosaic.names[0]])
 
@@ -80,7 +80,7 @@ def _title(names: Sequence[str]) -> str:
 
 
 def _joined(sheets: Sequence[Sheet], open_scene: SceneOpener) -> Iterator[Mosaic]:
-    frames = _frames(sheets)
+    frames = frames_of(sheets)
     for group in group_sheets(sheets, frames, open_scene):
         parts = defaultdict(list)
         areas = (frames[group, 2:] - frames[group, :2]).prod(1)
@@ -92,70 +92,51 @@ def _joined(sheets: Sequence[Sheet], open_scene: SceneOpener) -> Iterator[Mosaic
             if len(part) == 1:
                 yield Mosaic(part[0].source, names)
                 continue
-            placed = _frames(part)
-            placed -= placed.min(0)[_CORNER]
-            xml = tostring(_mosaic_vrt(part, placed, open_scene(part[0].source)))
-            source = memory_source(xml, f"{_title(names)}.vrt", [sheet.source for sheet in part])
+            source, placed = _laid_out(part, _title(names), open_scene)
             yield Mosaic(source, names, shapely.box(*placed.T))
 
 
-def _frames(sheets: Sequence[Sheet]) -> NDArray[np.int64]:
-    """Left, top, right and bottom, to the nearest of the first sheet's pixels."""
-    grids = [sheet.grid for sheet in sheets if sheet.grid]
-    to_pixels = ~grids[0]
-    corners = np.floor(np.array([to_pixels @ (grid.c, grid.f) for grid in grids]) + 0.499).astype(np.int64)
-    return np.hstack([corners, corners + [sheet.size for sheet in sheets]])
+def _laid_out(sheets: Sequence[Sheet], title: str, open_scene: SceneOpener) -> tuple[str, NDArray[np.int64]]:
+    """Sheets of one grid as one raster, and their frames in it."""
+    placed = frames_of(sheets)
+    placed -= placed.min(0)[_CORNER]
+    xml = tostring(mosaic_vrt(sheets, placed, open_scene(sheets[0].source)))
+    return memory_source(xml, f"{title}.vrt", [sheet.source for sheet in sheets]), placed
 
 
-def _mosaic_vrt(sheets: Sequence[Sheet], frames: NDArray[np.int64], first: Scene) -> Element:
-    raster, crs = first.raster, first.ground.crs
-    grid = raster.transform @ Affine.translation(*(-frames[0, :2]).tolist())
-    width, height = frames[:, 2:].max(0).tolist()
-    root = vrt.new_vrt(width, height, grid, crs.to_wkt() if crs else None)
-    dates = [sheet.date for sheet in sheets if sheet.date]
-    vrt.add_tags(root, {"ACQUISITION_DATE": dates[0] if dates else None})
-    placed = [(sheet, tuple(frame)) for sheet, frame in zip(sheets, frames.tolist(), strict=True)]
-    shared_parts = _shared_parts(frames)
-    has_one_nodata = len({str(sheet.nodata) for sheet in sheets}) == 1
-    with reading(first.source):
-        for number in range(1, min(sheet.band_count for sheet in sheets) + 1):
-            band = vrt.add_band_like(root, raster, number)
-            if raster.colorinterp[number - 1] == ColorInterp.alpha:
-                vrt.add_text(band, ColorInterp="undefined")
-            nodata = sheets[0].nodata if has_one_nodata else None  # which also fills the gaps between sheets
-            vrt.add_text(band, NoDataValue="nan" if nodata is None and "float" in raster.dtypes[number - 1] else nodata)
-            for sheet, frame in reversed(placed):
-                vrt.add_source(band, sheet.gdal_name, number, frame)
-            # Painted again where they overlap, so that one sheet's collar does not hide another's ground.
-            for index, part in shared_parts:
-                sheet, frame = placed[index]
-                if sheet.has_mask_band or sheet.alpha_band:
-                    vrt.add_source(band, sheet.gdal_name, number, frame, part, UseMaskBand="true")
-                else:
-                    gap = sheet.collar if sheet.nodata is None else sheet.nodata
-                    vrt.add_source(band, sheet.gdal_name, number, frame, part, NODATA=gap)
-        is_palette = raster.colorinterp[0] == ColorInterp.palette
-    if is_palette or not has_one_nodata or any(sheet.has_mask_band or sheet.alpha_band for sheet in sheets):
-        mask = vrt.add_mask_band(root)
-        for sheet, frame in placed:
-            if sheet.alpha_band:
-                vrt.add_source(mask, sheet.gdal_name, sheet.alpha_band, frame, NODATA=0)
-            elif sheet.has_mask_band or sheet.nodata is not None:
-                for number in first.bands.indexes[: 1 if sheet.has_mask_band else None]:
-                    vrt.add_source(mask, sheet.gdal_name, f"mask,{number}", frame, NODATA=0)
-            else:
-                vrt.add_source(mask, sheet.gdal_name, 1, frame, ScaleOffset=255, ScaleRatio=0)
-    return root
+def _joined_across_grids(mosaics: Sequence[Mosaic], open_scene: SceneOpener) -> Iterator[Mosaic]:
+    """One picture may be delivered in two UTM zones, or in two pixel sizes."""
+    sheets = [Sheet.of(mosaic.names[0], open_scene(mosaic.source)) for mosaic in mosaics]
+    for group in group_across_grids(sheets, open_scene):
+        members = [(mosaics[index], sheets[index]) for index in group]
+        if len(group) > 1 and (joined := _resampled_together(members, open_scene)):
+            yield joined
+        else:
+            yield from (mosaic for mosaic, _ in members)
 
 
-def _shared_parts(frames: NDArray[np.int64]) -> list[tuple[int, vrt.Rectangle]]:
-    """Each sheet's index with each part that it shares with another, from the last sheet to the first."""
-    outlines = shapely.box(*frames.T)
-    ours, theirs = shapely.STRtree(outlines).query(outlines)
-    starts, ends = np.maximum(frames[ours, :2], frames[theirs, :2]), np.minimum(frames[ours, 2:], frames[theirs, 2:])
-    shared = (ours != theirs) & (ends > starts).all(1)
-    parts = zip(ours[shared].tolist(), map(tuple, np.hstack([starts, ends])[shared].tolist()), strict=True)
-    return sorted(parts, reverse=True)
+def _resampled_together(members: Sequence[tuple[Mosaic, Sheet]], open_scene: SceneOpener) -> Mosaic | None:
+    """On the first member's grid. None if that would be too large."""
+    first, outlines, sheets = members[0][1], [], []
+    for mosaic, sheet in members:
+        frames = np.array([shapely.box(0, 0, *sheet.size)]) if mosaic.frames is None else mosaic.frames
+        move = between_scenes(open_scene(sheet.source), open_scene(first.source))
+        outlines.append(shapely.transform(shapely.segmentize(frames, _STRAIGHT_PX), move))
+    corner, far = shapely.total_bounds(np.concatenate(outlines)).round(3).reshape(2, 2)
+    if not (far - corner).max() <= _LARGEST_SIDE_PX:
+        return None
+    for (mosaic, sheet), outline in zip(members, outlines, strict=True):
+        if not sheet.is_on_grid_of(first):
+            log.info("Resampled %s to the grid of %s, which it meets.", ", ".join(mosaic.names), first.name)
+            # As a mosaic of one, it has its CRS, and no band of near infrared that GDAL would take for alpha.
+            plain, _ = _laid_out([sheet], sheet.name, open_scene)
+            frame = tuple(shapely.total_bounds(outline).round().astype(int).tolist())
+            warped = memory_source(warped_vrt(sheet, open_scene(plain), first, frame), f"{sheet.name}.vrt", [plain])
+            sheet = replace(Sheet.of(sheet.name, open_scene(warped)), date=sheet.date)
+        sheets.append(sheet)
+    names = [name for mosaic, _ in members for name in mosaic.names]
+    source, placed = _laid_out(sheets, _title(names), open_scene)
+    return Mosaic(source, names, shapely.transform(np.concatenate(outlines), lambda points: points + placed[0, :2]))
 
 
 def _without_versions(by_kind: Sequence[Sequence[Mosaic]], open_scene: SceneOpener) -> list[Mosaic]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date
 from typing import Any, Self
@@ -38,7 +38,8 @@ class Sheet:
     grid: Affine | None  # None unless a geotransform places it
     size: tuple[int, int]
     crs: CRS | None
-    meaning: Hashable  # equal where the pixels are of one size and mean the same
+    steps: tuple[float, ...]  # equal where the pixels have one size and direction on the map
+    meaning: Hashable  # equal where the values mean the same
     date: date | None
     band_count: int  # without alpha
     alpha_band: int | None
@@ -51,7 +52,6 @@ class Sheet:
         raster, grid, shown = scene.raster, scene.raster.transform, scene.bands.indexes
         with reading(scene.source):
             meaning = (
-                *(float(f"{step:.7g}") for step in (grid.a, grid.b, grid.d, grid.e)),
                 *(
                     (band, *(facts[band - 1] for facts in (raster.dtypes, raster.scales, raster.offsets)))
                     for band in shown
@@ -67,6 +67,7 @@ class Sheet:
                 grid if scene.ground.method == "geotransform" and not grid.is_degenerate else None,
                 (scene.width, scene.height),
                 scene.ground.crs,
+                tuple(float(f"{step:.7g}") for step in (grid.a, grid.b, grid.d, grid.e)),
                 meaning,
                 scene.date,
                 raster.count - (scene.alpha_band == raster.count),
@@ -74,6 +75,9 @@ class Sheet:
                 vrt.has_mask_band(raster, shown[0]),
                 raster.nodatavals[shown[0] - 1],
             )
+
+    def is_on_grid_of(self, other: Sheet) -> bool:
+        return self.steps == other.steps and self.crs == other.crs
 
 
 class SceneOpener:
@@ -110,13 +114,24 @@ def outline_in_degrees(scene: Scene) -> shapely.Geometry:
     return shapely.MultiPoint(degrees).convex_hull
 
 
+def between_scenes(source: Scene, target: Scene) -> Callable[[Points], Points]:
+    """From one scene's pixels to another's."""
+    crss = source.ground.crs, target.ground.crs
+    transformer = None if crss[0] == crss[1] else Transformer.from_crs(*crss, always_xy=True)
+
+    def move(pixels: Points) -> Points:
+        places = source.ground.to_map(pixels)
+        return target.ground.to_pixels(np.stack(transformer.transform(*places.T), -1) if transformer else places)
+
+    return move
+
+
 class Overlap:
     """The ground that two scenes share, compared at the first one's resolution, in windows spread over it."""
 
     def __init__(self, first: Scene, second: Scene) -> None:
         self._first, self._second = first, second
-        crss = first.ground.crs, second.ground.crs
-        self._transformer = None if crss[0] == crss[1] else Transformer.from_crs(*crss, always_xy=True)
+        self._to_second = between_scenes(first, second)
         self.white_collars = [False, False]  # as far as `is_same_picture` has looked
 
     def is_same_picture(self) -> bool:
@@ -136,10 +151,8 @@ class Overlap:
 
     def _windows(self) -> Iterator[Window]:
         first, second = self._first, self._second
-        outline = second.ground.outline()
-        if self._transformer:
-            outline = np.stack(self._transformer.transform(outline[:, 0], outline[:, 1], direction="INVERSE"), -1)
-        shared = shapely.MultiPoint(first.ground.to_pixels(outline)).convex_hull
+        outline = shapely.box(0, 0, second.width, second.height).segmentize(max(second.width, second.height) / 16)
+        shared = shapely.transform(outline, between_scenes(second, first)).convex_hull
         shared &= shapely.box(0, 0, first.width, first.height)
         if shared.area < 1:
             return
@@ -148,12 +161,6 @@ class Overlap:
         for cell in np.linspace(0, columns * rows - 1, min(columns * rows, _MOST_WINDOWS)).round().astype(int).tolist():
             x, y = left + cell % columns * _SIDE, top + cell // columns * _SIDE
             yield Window(x, y, min(_SIDE, right - x), min(_SIDE, bottom - y))
-
-    def _to_second(self, pixels: Points) -> Points:
-        places = self._first.ground.to_map(pixels)
-        if self._transformer:
-            places = np.stack(self._transformer.transform(*places.T), -1)
-        return self._second.ground.to_pixels(places)
 
     def _second_on(self, window: Window) -> tuple[NDArray[Any], NDArray[np.bool_]]:
         """The second scene's brightness, resampled to a window of the first."""

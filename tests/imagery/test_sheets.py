@@ -4,10 +4,13 @@ import pickle
 import subprocess
 import sys
 
+import geopandas
 import numpy as np
 import pytest
 import rasterio
-from helpers import UTM, BlobDetector, planted, write_raster
+import rasterio.shutil
+import shapely
+from helpers import UTM, BlobDetector, planted, polygon, write_raster
 from pictures import assert_close, picture, town
 from rasterio import Affine
 from rasterio.enums import Resampling
@@ -16,6 +19,7 @@ from rasterio.vrt import WarpedVRT
 import rsdet
 from rsdet.imagery import mosaic
 from rsdet.imagery.discovery import find_rasters
+from rsdet.imagery.memory import original_sources
 from rsdet.imagery.sheets import Overlap
 
 # Across an upright edge, a level one, a corner, and none.
@@ -175,6 +179,46 @@ def test_a_coarser_copy_in_another_crs_is_left_out_with_a_word(tmp_path, caplog,
     write_raster(tmp_path / "for the web.tif", values, crs="EPSG:3857", transform=grid)
     assert groups(tmp_path) == [["for the web.tif"]] * seed + [["port.tif"]]
     assert ("Left out for the web.tif" in caplog.text) == (not seed)
+
+
+def write_warped(path, source, crs, coarser):
+    with rasterio.open(source) as raster, WarpedVRT(raster, crs=crs) as exact:
+        grid = exact.transform @ Affine.scale(coarser)
+        size = {"width": round(exact.width / coarser), "height": round(exact.height / coarser)}
+        with WarpedVRT(raster, crs=crs, transform=grid, resampling=Resampling.bilinear, **size) as warped:
+            rasterio.shutil.copy(warped, path, driver="GTiff")
+
+
+@pytest.mark.parametrize(
+    ("crs", "coarser", "overlap", "form"),
+    [
+        (32632, 1, 120, "plain"),
+        (32631, 2, 120, "alpha"),
+        (32631, 2, 0, "floats"),
+        (4326, 1.3, 30, "16-bit with nodata"),
+    ],
+)
+def test_sheets_on_different_grids_give_each_object_once(tmp_path, monkeypatch, crs, coarser, overlap, form):
+    values, profile = FORMS[form](planted(300, 400, BOXES))
+    write_sheets(tmp_path / "sheets", values, {"w": (0, 0, 200 + overlap // 2, 300)}, **profile)
+    write_sheets(tmp_path, values, {"e": (200 - overlap // 2, 0, 400, 300)}, **profile)
+    write_warped(tmp_path / "sheets/e.tif", tmp_path / "e & co.tif", crs, coarser)
+    monkeypatch.chdir(tmp_path)
+    found = in_order(rsdet.detect("sheets", model=BlobDetector()))
+    truth = geopandas.GeoSeries([polygon(*BOXES[index]) for index in (3, 1, 0, 2)])
+    truth = truth.affine_transform(UTM["transform"].to_shapely())
+    assert [name[0] for name in found.scene[:2]] == ["e", "w"] and len(found) == 4
+    assert shapely.hausdorff_distance(found.to_crs(32631).geometry.to_numpy(), truth.to_numpy()).max() < 0.5
+    (joined,) = mosaics("sheets")
+    assert len(original_sources(joined.source)) == 2
+
+
+@pytest.mark.parametrize(("seed", "name", "joined"), [(0, "e", True), (1, "e", False), (0, "e 2019", False)])
+def test_sheets_on_different_grids_are_joined_only_if_they_are_one_picture(tmp_path, seed, name, joined):
+    write_sheets(tmp_path / "sheets", TOWN, {"w 2023": (0, 0, 400, 600)})
+    write_sheets(tmp_path, town(600, 600, seed), {"e": (200, 0, 600, 600)})
+    write_warped(tmp_path / f"sheets/{name}.tif", tmp_path / "e & co.tif", 32632, 1.5)
+    assert len(groups(tmp_path / "sheets")) == 2 - joined
 
 
 def test_a_stack_of_dates_is_not_compared_pair_by_pair(tmp_path, monkeypatch):
