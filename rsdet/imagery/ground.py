@@ -23,8 +23,9 @@ from rsdet.errors import RasterError, SettingsError
 
 Points = NDArray[np.float64]  # (..., 2), x first
 PIXELS_AS_MAP = np.array([1, -1])  # QGIS draws a plain image below the x axis
-_DEFAULT_HEIGHT_M = 0  # at which GDAL and QGIS draw a raster with RPCs
+_DEFAULT_HEIGHT_M = 0.0  # at which GDAL and QGIS draw a raster with RPCs
 _FEW_GCPS = 5  # up to here GDAL fits no curved surface
+_ROUNDED_M = 30  # an arc second, to which a NITF header rounds its corners
 _WELL_SPREAD = 0.1  # the share of a raster that its GCPs enclose
 
 
@@ -84,7 +85,7 @@ class Georeference:
         (gcps, gcp_crs), stated = raster.gcps, raster.crs
         if _is_roughly_placed(raster) and raster.rpcs:
             self.method, self._rpcs, stated = "RPCs", raster.rpcs, "EPSG:4326"
-            self._height_m = raster.rpcs.height_off  # the corners were on the terrain too
+            self._height_m = _terrain_height(raster)
         elif not raster.transform.is_identity:
             self.method = "geotransform"
         elif len(gcps) >= 3:
@@ -205,6 +206,27 @@ def _is_roughly_placed(raster: DatasetReader) -> bool:
     gcps, size = raster.gcps[0], np.array([raster.width, raster.height])
     is_by_few_gcps = raster.transform.is_identity and 3 <= len(gcps) <= _FEW_GCPS
     return is_by_few_gcps and not _WELL_SPREAD < _spread(gcps, size) < 0.98
+
+
+def _terrain_height(raster: DatasetReader) -> float:
+    """The RPCs' own mean height or, if the rough points contradict that, the height at which the two agree."""
+    rpcs, (gcps, crs) = raster.rpcs, raster.gcps
+    if gcps:
+        pixels, places = np.array([[(point.col, point.row), (point.x, point.y)] for point in gcps]).swapaxes(0, 1)
+    else:
+        pixels, crs = np.array([[raster.width, raster.height]]) / 2, raster.crs
+        places = _project(np.array(raster.transform).reshape(3, 3), pixels)
+    if (crs := on_earth(crs)) is None:
+        return float(rpcs.height_off)
+    with RPCTransformer(rpcs) as transformer:
+        usual, higher = (
+            np.column_stack(transformer.xy(pixels[:, 1], pixels[:, 0], rpcs.height_off + rise, offset="ul"))
+            for rise in (0, rpcs.height_scale)
+        )
+    metres = np.array([np.cos(np.radians(rpcs.lat_off)), 1]) * 111_000
+    slope, miss = (((points - usual) * metres).mean(0) for points in (higher, Geodesy(crs).degrees(places)))
+    share = np.clip(miss @ slope / (slope @ slope or 1), -1, 1)  # the RPCs hold only within their range of heights
+    return float(rpcs.height_off + share * rpcs.height_scale * (math.hypot(*share * slope) > _ROUNDED_M))
 
 
 def _homography(gcps: Sequence[GroundControlPoint], size: Points) -> NDArray[np.float64] | None:

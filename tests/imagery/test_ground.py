@@ -15,6 +15,7 @@ from pyproj import Geod, Transformer
 from rasterio import Affine
 from rasterio.control import GroundControlPoint
 from rasterio.rpc import RPC
+from rasterio.transform import RPCTransformer
 from rasterio.vrt import WarpedVRT
 from rasterio.warp import Resampling, reproject
 
@@ -265,6 +266,18 @@ def test_corner_gcps_place_an_oblique_picture(tmp_path, count):
     with Scene(str(write_raster(tmp_path / "a.tif", planted(300, 400, []), gcps=gcps, crs=UTM["crs"]))) as scene:
         assert scene.ground.to_map(np.array([290.0, 80])) == pytest.approx(place(290, 80), abs=1e-3)
         assert scene.ground.to_pixels(np.array(place(290, 80))) == pytest.approx((290, 80), abs=1e-3)
+
+
+@pytest.mark.parametrize(("height", "rounding"), [(0, 1e-4), (400, 0)])
+def test_rpcs_are_solved_at_the_height_that_rough_corners_show(tmp_path, height, rounding):
+    rpcs = linear_rpcs()
+    rpcs.samp_num_coeff[3] = 3  # a view from the side: 500 m of height shift the picture by 140 m
+    pixels = np.array([[0.0, 0], [400, 0], [400, 300], [0, 300]])
+    with RPCTransformer(rpcs) as transformer:
+        places = np.column_stack(transformer.xy(*pixels.T[::-1], height, offset="ul"))
+    gcps = [GroundControlPoint(y, x, *place + rounding) for (x, y), place in zip(pixels, places, strict=True)]
+    with Scene(str(write_raster(tmp_path / "a.tif", planted(300, 400, []), gcps=gcps, crs=4326, rpcs=rpcs))) as scene:
+        assert scene.ground.method == "RPCs" and scene.ground.to_map(pixels) == pytest.approx(places, abs=1e-6)
 
 
 def test_exact_rpcs_outrank_a_nitf_headers_rounded_corners(tmp_path):
