@@ -1,8 +1,8 @@
 """Whether the same ground gives the same objects. Usage: robustness.py [--model NAME] [--count N] FOLDER...
 
-From each folder it takes a few 8-bit scenes, evenly spread among those with no gap. A scene's pixel size is its own,
-or the `gsd:` of a DOTA label file. Each scene is then altered, and the detections are compared with those in the
-unaltered scene. An object is the same if its class is, and its box overlaps by an IoU of 0.5.
+From each folder it takes a few 8-bit scenes, evenly spread among those with no gap and at least 20 detections. A
+scene's pixel size is its own, or the `gsd:` of a DOTA label file. Each scene is then altered, and the detections are
+compared with those in the unaltered scene. An object is the same if it has the same class and an IoU of 0.5.
 """
 
 import argparse
@@ -26,8 +26,13 @@ from rsdet.imagery.discovery import find_rasters
 from rsdet.imagery.scene import Scene
 from rsdet.imagery.view import SceneView
 
-SIDE, HARBOUR, SEA = 1024, 400, 1800
+SIDE, HARBOUR, SEA = 768, 384, 1400  # in pixels of up to FINE_M; coarser scenes are enlarged, so they are cut smaller
+FINE_M, FEWEST_OBJECTS, SHIFT = 0.3, 20, 12
 ORIGIN = 500_000, 5_000_000
+
+
+def in_pixels(length, gsd):
+    return round(length * min(FINE_M / gsd, 1))
 
 
 def pixel_size(scene):
@@ -36,21 +41,21 @@ def pixel_size(scene):
     return SceneView(scene).gsd_m or (stated and float(stated[1]))
 
 
-def choose_scenes(folder, count):
-    """(pixels, pixel size) of the largest scenes that are whole, cut to SIDE."""
-    usable = []
-    for source in find_rasters(folder).values():
-        with Scene(source) as scene:
-            if (gsd := pixel_size(scene)) and 0.1 < gsd < 0.65:
-                usable.append((min(scene.width, scene.height, SIDE), source, gsd))
-    largest, whole = max(usable)[0], []
-    for side, source, gsd in usable:
-        if side == largest:
-            with rasterio.open(source) as raster:
-                pixels = raster.read((1, 2, 3), window=((0, side), (0, side)))
-            if (pixels.max(0) == 0).mean() < 0.01:
-                whole.append((pixels, gsd))
-    return [whole[index] for index in np.unique(np.linspace(0, len(whole) - 1, count).astype(int))]
+def choose_scenes(model, folder, count):
+    """The pixels, pixel size and detections of the first usable scene in each of `count` parts of the folder."""
+    for sources in np.array_split(np.array(list(find_rasters(folder).values()), object), count):
+        for source in sources:
+            with Scene(source) as scene:
+                gsd, shortest = pixel_size(scene), min(scene.width, scene.height)
+                if not gsd or not 0.2 <= gsd < 0.65 or shortest < in_pixels(512, gsd):
+                    continue
+                side = min(shortest, in_pixels(SIDE, gsd))
+                pixels = scene.raster.read((1, 2, 3), window=((0, side), (0, side)))
+            if (pixels.max(0) == 0).mean() > 0.01:
+                continue
+            if len(expected := detect(model, [(pixels, 0, 0)], gsd)) >= FEWEST_OBJECTS:
+                yield pixels, gsd, expected
+                break
 
 
 def deep(pixels):
@@ -63,14 +68,22 @@ def beside_cloud(pixels, share, rng):
     return np.concatenate([deep(pixels), np.tile(cloud, (3, 1, 2))[..., :width].astype(np.uint16)], 2)
 
 
-def in_sea(pixels, gsd, rng):
-    """The values, left and top of a larger raster that has the scene in its middle."""
-    extent = min(SEA, round(SEA * 0.3 / gsd))  # coarse scenes are enlarged for the model
+def busiest_clip(pixels, gsd, expected):
+    """The values, left and top of the small part of a scene that holds the most objects."""
+    side, centres = in_pixels(HARBOUR, gsd), (shapely.get_coordinates(expected.centroid) - ORIGIN) / (gsd, -gsd)
+    corners = (centres - side / 2).clip(0, pixels.shape[1] - side).astype(int)
+    left, top = max(corners.tolist(), key=lambda corner: (np.abs(centres - corner - side / 2) < side / 2).all(1).sum())
+    return pixels[:, top : top + side, left : left + side], left, top
+
+
+def in_sea(clip, gsd, rng):
+    """The values, left and top of a larger raster that has the clip in its middle."""
+    (pixels, left, top), extent = clip, in_pixels(SEA, gsd)
     sea = rng.normal(np.percentile(pixels, 5, (1, 2))[:, None, None] * 6 + 200, 10, (3, extent, extent))
     sea = sea.astype(np.uint16)
     start, side = (extent - pixels.shape[1]) // 2, pixels.shape[1]
     sea[:, start : start + side, start : start + side] = deep(pixels)
-    return sea, -start, -start
+    return sea, left - start, top - start
 
 
 def sheets(pixels, overlap):
@@ -81,13 +94,14 @@ def sheets(pixels, overlap):
 
 def alterations(pixels, rng):
     """Each one's name, its rasters as (values, left, top), and any options for writing them."""
-    yield "16-bit", [(deep(pixels), 0, 0)], {}
+    shifted = np.pad(pixels, ((0, 0), (SHIFT, 0), (SHIFT, 0)))
+    yield f"control: shifted by {SHIFT} pixels", [(shifted, -SHIFT, -SHIFT)], {}  # what the model itself varies by
     yield "16-bit, linear in light", [(((pixels / 255) ** 2.2 * 2500 + 300).astype(np.uint16), 0, 0)], {}
-    for share in (0.01, 0.2, 0.6):
+    for share in (0.01, 0.6):
         yield f"16-bit beside {share:.0%} cloud", [(beside_cloud(pixels, share, rng), 0, 0)], {}
     yield "an eighth of the brightness", [((pixels / 8).round().astype(np.uint8), 0, 0)], {}
     yield "haze", [((pixels / 4 + 110).round().astype(np.uint8), 0, 0)], {}
-    for overlap in (0, 100, 250):
+    for overlap in (0, 250):
         yield f"sheets overlapping by {overlap}", sheets(pixels, overlap), {}
     yield "JPEG sheets overlapping by 100", sheets(pixels, 100), {"compress": "jpeg", "jpeg_quality": 90}
 
@@ -116,22 +130,19 @@ def tally(expected, layer):
 
 def measure(model, scenes):
     tallies, rng = defaultdict(list), np.random.default_rng(0)
-    for pixels, gsd in scenes:
-        expected = detect(model, [(pixels, 0, 0)], gsd)
+    for pixels, gsd, expected in scenes:
         for name, rasters, options in alterations(pixels, rng):
             tallies[name].append(tally(expected, detect(model, rasters, gsd, **options)))
-        clip = pixels[:, :HARBOUR, :HARBOUR]
-        edge = shapely.box(*ORIGIN, ORIGIN[0] + clip.shape[2] * gsd, ORIGIN[1] - clip.shape[1] * gsd).exterior
-        sea, *corner = in_sea(clip, gsd, rng)
-        unstretched = ((sea.clip(206, 1730) - 200) // 6).astype(np.uint8)  # shows what the model itself varies by
-        layers = [detect(model, [raster], gsd) for raster in ((clip, 0, 0), (sea, *corner), (unstretched, *corner))]
-        alone, *surrounded = (layer[~layer.dwithin(edge, 2 * gsd)] for layer in layers)  # less objects that it cuts
-        for name, layer in zip(("16-bit clip in open sea", "8-bit clip in open sea"), surrounded, strict=True):
-            tallies[name].append(tally(alone, layer))
-    print(f"{'':32} objects   same   count  least same in a scene of 20 or more")
+        clip = values, left, top = busiest_clip(pixels, gsd, expected)
+        corners = np.add(ORIGIN, np.add((left, top), [[0], [values.shape[1]]]) * (gsd, -gsd))
+        edge = shapely.box(*corners.ravel()).exterior
+        layers = [detect(model, [raster], gsd) for raster in (clip, in_sea(clip, gsd, rng))]
+        uncut = [layer[~layer.dwithin(edge, 2 * gsd)] for layer in layers]
+        tallies["16-bit clip in open sea"].append(tally(*uncut))
+    print(f"{'':32} objects   same   count  least same in one scene")
     for name, rows in tallies.items():
         expected, detected, same = np.sum(rows, 0)
-        least = min((row[2] / row[0] for row in rows if row[0] >= 20), default=np.nan)
+        least = min(row[2] / row[0] for row in rows if row[0])
         print(f"{name:32} {expected:7.0f} {same / expected:6.1%} {detected / expected - 1:+7.1%}  {least:.1%}")
 
 
@@ -144,6 +155,6 @@ if __name__ == "__main__":
     logging.getLogger("rsdet").setLevel(logging.ERROR)
     predictor = Predictor(load_model(arguments.model))
     for folder in arguments.folders:
-        chosen = choose_scenes(folder, arguments.count)
+        chosen = list(choose_scenes(predictor, folder, arguments.count))
         print(f"== {folder}: {len(chosen)} scenes, {predictor.name}", flush=True)
         measure(predictor, chosen)
