@@ -56,6 +56,17 @@ class ModelInfo:
         mean, std = ((*values, *values[-1:] * count)[:count] for values in (self.mean, self.std))
         return replace(self, band_numbers=numbers, mean=mean, std=std)
 
+    def concealed(self) -> Self:
+        """For a model file, which may be shared: without the names of scenes and folders, which often name a place."""
+        scenes = tuple(dict.fromkeys(scene.concealed() for scene in self.training_scenes))
+        calibration = self.calibration and replace(
+            self.calibration,
+            detector="",
+            made_for=self.architecture,
+            fitted_on=self.calibration.fitted_on.partition(" of ")[0],
+        )
+        return replace(self, training_scenes=scenes, calibration=calibration)
+
     def to_json(self) -> str:
         return json.dumps(asdict(self), ensure_ascii=False, separators=(",", ":"))
 

@@ -50,13 +50,7 @@ def translate(state: dict[str, Tensor], meta: dict[str, Any], path: Path) -> Wei
     ignored = [key for key in state if unused.fullmatch(key)]
     tensors = RenamedTensors({key: tensor for key, tensor in state.items() if key not in ignored}, architecture)
     if ignored:
-        log.info(
-            "%s: %d tensors used, and %d that no detector needs ignored, such as %s.",
-            path,
-            len(tensors),
-            len(ignored),
-            ignored[0],
-        )
+        log.info("%s: ignoring the tensors that no detector needs (%d), such as %s.", path, len(ignored), ignored[0])
     if all(name.startswith("backbone.") for name in tensors):
         return Weights(architecture, None, tensors)
 

@@ -12,6 +12,7 @@ import shapely
 from numpy.typing import NDArray
 
 from rsdet.datasets.labelled import UNREVIEWED, Dataset, LabelledScene, outlines, source_scene, tile_place
+from rsdet.datasets.leakage import sharing_ground
 from rsdet.imagery.ground import Geodesy
 from rsdet.imagery.scene import Scene
 from rsdet.support.components import connected_components
@@ -64,6 +65,8 @@ def divide(scenes: Scenes, share: float, seed: int, most_scenes: float = math.in
         training, validation = ([scene for scene in side if scene] for side in zip(*pairs, strict=True))
         if validation or useful == 1:
             return training, validation
+    if len(apart := _without_shared_pictures(groups)) > 1:
+        groups = apart
     held_out = set(map(id, _whole_groups(groups, min(share, most_scenes / len(scenes)), seed)))
     return [s for s in scenes if id(s) not in held_out], [s for s in scenes if id(s) in held_out]
 
@@ -79,6 +82,18 @@ def _ground_groups(scenes: Scenes) -> list[Scenes]:
     first_tile: dict[str, int] = {}
     ties += [(first_tile.setdefault(source_scene(scene.name), index), index) for index, scene in enumerate(scenes)]
     return [[scenes[index] for index in group] for group in connected_components(len(scenes), ties)]
+
+
+def _without_shared_pictures(groups: list[Scenes]) -> list[Scenes]:
+    """Merges the groups of plain pictures that overlap, which only their pixels can show."""
+    plain = [
+        (number, group[0])
+        for number, group in enumerate(groups)
+        if len(group) == 1 and not tile_place(group[0].name) and _footprint(group[0]) is None
+    ]
+    pairs = sharing_ground([scene for _, scene in plain]) if plain else []
+    merged = connected_components(len(groups), [(plain[first][0], plain[second][0]) for first, second in pairs])
+    return [[scene for number in numbers for scene in groups[number]] for numbers in merged]
 
 
 def _footprint(labelled: LabelledScene) -> shapely.Geometry | None:

@@ -64,7 +64,7 @@ def calibrate(
     )
     if calibration is None:
         raise LabelError(
-            f"{data_name} gave {len(inputs.found.score)} detections, too few to calibrate on; use data that "
+            f"{data_name} gave too few detections to calibrate on ({len(inputs.found.score)}); use data that "
             f"gives at least {FEWEST_DETECTIONS}, and better thousands."
         )
     if out is not None and embed:
@@ -83,7 +83,12 @@ def fit_calibration(
 ) -> Calibration | None:
     """None where there are too few detections."""
     _, iou = best_overlaps(inputs.found, inputs.truth, min_iou=0)
-    fitted_on = f"{len(iou):,} detections in {len(inputs.scenes):,} {scenes_are}"
+    scenes = (
+        f"{len(inputs.scenes):,} {scenes_are}"
+        if len(inputs.scenes) > 1
+        else f"1 {scenes_are.replace('scenes', 'scene', 1)}"
+    )
+    fitted_on = f"{len(iou):,} detections in {scenes}"
     if len(iou) < FEWEST_DETECTIONS:
         return None
     return Calibration.fit(inputs.found.score, iou, detector, fitted_on, made_for, weights)

@@ -140,7 +140,7 @@ def model_predictions(source: Dataset, pipeline: InferencePipeline, *, run_all: 
         for name in published if source.split in ("train", "val") else ():
             log.warning("If these are DOTA's own scenes, %s may have been trained on them, and scores too high.", name)
     training = TrainingScenes(record for member in members for record in member.info.training_scenes)
-    unseen = [training.unseen_part(scene, source.split) for scene in scenes]
+    unseen = training.unseen_parts(scenes, source.split)
     trained_on = {scene.name for scene, part in zip(scenes, unseen, strict=True) if part is not scene}
     if not run_all:
         if partly := [part.name for part in unseen if part and part.name in trained_on]:
@@ -171,7 +171,7 @@ def _without(scenes: list[LabelledScene], trained_on: set[str]) -> list[Labelled
     fresh = [scene for scene in scenes if scene.name not in trained_on]
     if not fresh:
         raise LabelError(
-            f"The model, or one that it started from, was trained on all {len(scenes):,} scenes here, such as "
+            f"The model, or one that it started from, was trained on all the scenes here, such as "
             f"{scenes[0].name}; score it on others, or add --include-trained."
         )
     return fresh

@@ -18,6 +18,7 @@ from rsdet.datasets.layouts import Layout
 from rsdet.evaluation.results import Results
 from rsdet.imagery.sources import open_raster
 from rsdet.support.files import file_name_part, staged
+from rsdet.support.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -25,10 +26,10 @@ SUBMISSION_MARK = b"rsdet"  # the archive's comment
 
 
 def write_submission(path: Path, results: Results, scenes: Sequence[LabelledScene], layout: Layout) -> None:
-    """Classes are spelt as the benchmark spells them, and item has its file even if nothing was found."""
+    """Classes are spelt as the benchmark spells them, and each has its file even if nothing was found."""
     classes = ClassList(layout.classes)
     label = np.array([classes.add(name) for name in results.classes], int)[results.label]
-    log.info("%s is to hold %s boxes in %s scenes.", path, f"{len(label):,}", f"{len(scenes):,}")
+    log.info("%s is to hold %s in %s.", path, counted(len(label), "box", "boxes"), counted(len(scenes), "scene"))
     with staged(path) as draft, zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.comment = SUBMISSION_MARK
         if layout.name == "fair1m":

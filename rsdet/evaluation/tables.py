@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from rsdet.support.wording import counted
+
 Table = tuple[list[str], list[list[str]], list[str] | None]  # header, rows, last row
 
 _AP_COLUMNS = {"ap50_voc07": "AP50 VOC07", "ap50_voc12": "AP50 VOC12", "ap75": "AP75", "ap50_95": "AP50:95"}
@@ -50,14 +52,14 @@ def protocol_sentences(summary: dict[str, Any]) -> list[str]:
     protocol = summary["protocol"]
     split = f", {protocol['split']} split" if protocol["split"] else ""
     sentences = [
-        f"Protocol: {protocol['dataset']}{split}; {protocol['scenes']:,} {protocol['unit']}; "
+        f"Protocol: {protocol['dataset']}{split}; {protocol['unit']}: {protocol['scenes']:,}; "
         f"{protocol['ground_truth']}; polygon IoU {protocol['match']}; difficult objects {protocol['difficult']}; "
         f"{protocol['metric'].upper()} AP.",
         f"Detections: {protocol['detections']}.",
     ]
     if summary["trained_on"]:
         verb = "Scored, though" if protocol["includes_training_scenes"] else "Left out, because"
-        sentences.append(f"{verb} the model was trained on them: {len(summary['trained_on']):,} scenes.")
+        sentences.append(f"{verb} the model was trained on them: {counted(len(summary['trained_on']), 'scene')}.")
     if summary["partly_labelled"]:
         sentences.append(
             f"Labelled only in part: {', '.join(summary['partly_labelled'])}. Ground that has many confident "

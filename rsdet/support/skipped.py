@@ -25,7 +25,7 @@ class Skipped:
     def report(self) -> None:
         for reason, places in self.places.items():
             more = f", and {len(places) - _PLACES_SHOWN:,} more" if len(places) > _PLACES_SHOWN else ""
-            log.warning("Skipped %s %s: %s%s.", f"{len(places):,}", reason, ", ".join(places[:_PLACES_SHOWN]), more)
+            log.warning("Skipped %s (%s): %s%s.", reason, f"{len(places):,}", ", ".join(places[:_PLACES_SHOWN]), more)
 
     def as_text(self) -> str:
         return "".join(f"{place}: {reason}\n" for reason, places in self.places.items() for place in places)

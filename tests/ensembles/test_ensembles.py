@@ -190,7 +190,7 @@ def test_results_on_the_map_and_in_pixels_are_not_mixed(scene, tmp_path):
 def test_a_model_file_can_carry_its_calibration(cli, tmp_path):
     scene, model, out = EXAMPLES / "harbour.tif", tmp_path / "calibrated.safetensors", tmp_path / "boxes.gpkg"
     assert cli("calibrate", scene, "--labels", EXAMPLES / "harbour.geojson", "--out", model)[0] == 0
-    assert "detections in 1 scenes" in rsdet.model_info(model)["calibrated_on"]
+    assert "detections in 1 scene" in rsdet.model_info(model)["calibrated_on"]
     bundled, plain = load_model(), tmp_path / "plain.safetensors"
     save_model(plain, bundled.detector, replace(bundled.info, calibration=None))
     assert_one_sentence(

@@ -88,7 +88,7 @@ def test_figures_by_class_shape_and_size(cli, case, tmp_path):
     code, out, _ = cli("eval", case[0], "--detections", case[1], "--metric", "VOC12", "--json", tmp_path / "a.json")
     summary = json.loads((tmp_path / "a.json").read_text())
     tank = summary["classes"]["storage-tank"]
-    assert code == 0 and "Protocol: dota, val split; 1 whole scenes" in out and "AP50 VOC07" in out
+    assert code == 0 and "Protocol: dota, val split; whole scenes: 1;" in out and "AP50 VOC07" in out
     assert [tank[key] for key in ("ap", "objects", "precision", "recall", "best_score")] == pytest.approx(
         [1 / 6, 2, 1 / 3, 0.5, 0.8]
     )
@@ -235,7 +235,7 @@ def test_training_scenes_are_known_by_name_and_picture(tmp_path):
     )
 
     def includes(scene, split):
-        return known.unseen_part(scene, split) is None
+        return known.unseen_parts([scene], split)[0] is None
 
     assert includes(scene("7", 0, side=128), "val") and not includes(scene("7", 1), "val")
     assert includes(scene("P1", 2), "val") and not includes(scene("P2", 4), "val")

@@ -15,6 +15,7 @@ from rsdet.datasets.loading import LabelSource
 from rsdet.errors import LabelError, SettingsError
 from rsdet.support.files import PathLike
 from rsdet.support.redaction import display_name
+from rsdet.support.wording import counted
 from rsdet.training.config.settings import TrainingSettings
 
 log = logging.getLogger(__name__)
@@ -56,12 +57,11 @@ class TrainingData:
         """The validation data, less what a model or its start was trained on."""
         known, unseen = TrainingScenes(records), []
         for dataset in self.validation:
-            scenes = [part for scene in dataset.scenes if (part := known.unseen_part(scene, dataset.split))]
+            scenes = [part for part in known.unseen_parts(dataset.scenes, dataset.split) if part]
             if len(scenes) < len(dataset.scenes):
-                seen = len(dataset.scenes) - len(scenes)
                 log.warning(
-                    "Not validated on, as the starting model has seen them: %d scenes of %s.",
-                    seen,
+                    "Not validated on, as this run or its starting model is trained on the same ground: %s of %s.",
+                    counted(len(dataset.scenes) - len(scenes), "scene"),
                     display_name(dataset.path),
                 )
             unseen += [replace(dataset, scenes=scenes)] if scenes else []
@@ -75,9 +75,9 @@ def _hold_out_unseen(
     if not (share and seen):
         return hold_out(dataset, share, seed)
     known, scenes = TrainingScenes(seen), dataset.with_images()
-    is_new = [known.unseen_part(scene, dataset.split) is not None for scene in scenes]
+    is_new = [part is not None for part in known.unseen_parts(scenes, dataset.split)]
     if not all(is_new):
-        log.warning("Not held out, as the starting model has seen them: %d scenes.", is_new.count(False))
+        log.warning("Not held out, as the starting model has seen them: %s.", counted(is_new.count(False), "scene"))
     if not any(is_new):
         return replace(dataset, scenes=scenes), None
     kept, held_out = hold_out(replace(dataset, scenes=list(compress(scenes, is_new))), share, seed)
