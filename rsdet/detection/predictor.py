@@ -29,6 +29,7 @@ from rsdet.support.image_ops import Pixels, resize
 
 log = logging.getLogger(__name__)
 
+_OUTPUT_LAYERS = ("objectness", "logits", "deltas", "delta", "distances", "angle")
 # The sums of the output layers' values in the batch that this thread is running.
 _output_sums: ContextVar[list[torch.Tensor]] = ContextVar("output_sums")
 
@@ -171,13 +172,13 @@ class Predictor(BasePredictor):
 
 
 def _watch_outputs(network: Network) -> Network:
-    """Whatever goes wrong in the backbone or the pyramid reaches the layers after them, which are small."""
+    """Whatever goes wrong in a network reaches the layers that give scores and boxes."""
 
     def note_sum(_layer: nn.Module, _inputs: object, output: torch.Tensor) -> None:
         _output_sums.get().append(output.sum(dtype=torch.float32 if output.dtype == torch.float16 else None).float())
 
     for name, layer in network.named_modules():
-        if isinstance(layer, nn.Conv2d | nn.Linear) and not name.startswith(("backbone", "neck")):
+        if name.endswith(_OUTPUT_LAYERS):
             layer.register_forward_hook(note_sum)
     return network
 

@@ -20,9 +20,9 @@ def highest(values: Tensor, count: int) -> Tensor:
 
 def among_highest(values: Tensor, count: int, groups: Tensor, group_count: int) -> Tensor:
     """Whether each value is one of the `count` highest of its group."""
-    if not is_exporting() and len(values) <= count:
+    if len(values) <= count:
         return torch.ones_like(groups, dtype=torch.bool)
-    place = (groups * values.shape[0] + _best_first(values).argsort()).argsort().argsort()
+    place = (groups * len(values) + _best_first(values).argsort()).argsort().argsort()
     members = groups.new_zeros(group_count).scatter_add(0, groups, torch.ones_like(groups))
     return place - (members.cumsum(0) - members)[groups] < count
 
@@ -51,10 +51,10 @@ def hull_nms(outlines: Tensor, scores: Tensor, iou_threshold: float, groups: Ten
 def suppress(
     scores: Tensor, first: Tensor, second: Tensor, clash: Callable[[Tensor, Tensor], Tensor] | None = None
 ) -> Tensor:
-    """Greedy suppression over pairs of rivals, listed both ways round. Indices kept, best first.
+    """Greedy suppression over pairs of rivals, listed both ways round or with the better one first.
 
-    Each round settles the items that have no better, unsettled rival, and asks `clash` about their
-    pairs alone. A cluster of n near-copies thus costs n polygon clippings, not n squared.
+    It gives the indices kept, best first. Each round settles the items that have no better, unsettled rival,
+    and asks `clash` about their pairs alone. A cluster of n near-copies thus costs n clippings, not n squared.
     """
     order = _best_first(scores)
     rank = order.argsort()

@@ -26,7 +26,7 @@ class UprightHead(TwoLayerHead):
 
     @torch.no_grad()
     def turn(self, rois: Tensor, hidden: Tensor) -> Tensor:
-        return self.coder.decode(rois, self.deltas(hidden).float())
+        return self.coder.decode(rois, self.deltas(hidden)[: rois.shape[0]].float())
 
 
 class CascadeHead(nn.Module):
@@ -45,7 +45,7 @@ class CascadeHead(nn.Module):
         objectness_prior: Tensor,
     ) -> Detections:
         rois = self.upright.as_rois(rois)
-        logits, hidden = self.upright.classify(self.upright.pool(maps, rois, image))
+        _, logits, hidden = self.upright.look(maps, rois, image)
         return self.oriented.detect(
             maps, self.upright.turn(rois, hidden), image, sizes, min_score, objectness_prior, prior=logits
         )

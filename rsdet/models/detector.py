@@ -20,7 +20,7 @@ from rsdet.models.rpn import OrientedRpn
 CONFIDENT = 0.5
 _CANDIDATES_PER_OBJECT = 10  # before NMS, one object can take this much of the budget
 _PROMISING_SCORE = 0.25
-_CPU_ROIS_AT_ONCE, _GPU_ROIS_AT_ONCE = 1024, 16384  # these bound memory on crowded tiles
+_CPU_ROIS_AT_ONCE, _GPU_ROIS_AT_ONCE = 512, 16384  # these bound memory on crowded tiles
 
 
 def scaled_budget(budget: int, images: Tensor) -> int:
@@ -102,6 +102,8 @@ class Detector(nn.Module):
         maps, sizes = [level[images] for level in maps], sizes[images]
         levels = [LevelOutput(*(field[images] for field in level)) for level in levels]
         proposed = self.rpn.propose(levels, sizes, budget, self.rpn.min_objectness)
+        if not is_exporting() and not len(proposed.boxes):  # as on most empty ground
+            return Detections(proposed.boxes, proposed.scores, proposed.image), proposed.best_left_out
         priors = objectness_prior(proposed.scores) if self.rpn.rates_fit else torch.zeros_like(proposed.scores)
         at_once = _CPU_ROIS_AT_ONCE if sizes.is_cpu else _GPU_ROIS_AT_ONCE
         blocks = zip(*(in_blocks(column, at_once) for column in (proposed.boxes, proposed.image, priors)), strict=True)

@@ -33,6 +33,7 @@ class HybridAnchorRpn(ProposalNetwork):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.free_conv = nn.Conv2d(width, width, 3, padding=3, dilation=3)
+        self.free_activation = nn.ReLU(inplace=True)
         self.free_deltas = nn.Linear(width, 4)
         self.aware_conv = DeformableConv(width)
         self.objectness = nn.Linear(width, 1)
@@ -42,7 +43,7 @@ class HybridAnchorRpn(ProposalNetwork):
     def forward(self, maps: Sequence[Tensor], sizes: Sequence[Size]) -> list[LevelOutput]:
         levels, limits = [], torch.tensor(sizes, device=maps[0].device)[:, None]
         for feature_map, stride in zip(maps, STRIDES, strict=True):
-            features = self.free_conv(feature_map).relu_()
+            features = self.free_activation(self.free_conv(feature_map))
             with torch.no_grad():
                 boxes = _clip(self._free_boxes(features, stride), limits)
                 image = torch.arange(len(boxes), device=boxes.device).repeat_interleave(boxes.shape[1])

@@ -105,21 +105,22 @@ class ProposalNetwork(nn.Module):
             candidates.append((anchors[image, anchor], deltas[image, anchor], logits[image, anchor], image, group))
         anchors, deltas, logits, image, group = (torch.cat(column) for column in zip(*candidates, strict=True))
         boxes = self.decode(anchors, deltas.float(), sizes[image])
-        fits = among_highest(logits, budget, group, groups)
+        fits = torch.ones_like(image).bool() if is_exporting() else among_highest(logits, budget, group, groups)
         kept = where(fits & ((boxes[:, 2:4] > 0).all(1) | self.keeps_flat_boxes))
         rule = (_THINNING_IOU, image[kept]) if min_objectness else (self.nms_iou, group[kept])
         kept = kept[hull_nms(hulls(boxes[kept]), logits[kept], *rule)]
-        still_fits, scores = among_highest(logits[kept], budget, image[kept], len(sizes)), logits.sigmoid()
-        missed = scores.new_zeros(len(sizes))
-        if not is_exporting():  # a graph makes no second attempt
-            missed.scatter_reduce_(0, image, scores.masked_fill(fits.scatter(0, kept, still_fits), 0), "amax")
+        scores, missed = logits.sigmoid(), logits.new_zeros(len(sizes))
+        if is_exporting():  # a graph has one image, and makes no second attempt
+            return Proposals(*(column[kept[:budget]] for column in (boxes, scores, image)), missed)
+        still_fits = among_highest(logits[kept], budget, image[kept], len(sizes))
+        missed.scatter_reduce_(0, image, scores.masked_fill(fits.scatter(0, kept, still_fits), 0), "amax")
         kept = kept[still_fits]
         return Proposals(boxes[kept], scores[kept], image[kept], missed)
 
     def _promising(self, logits: Tensor, source: Tensor, budget: int, min_objectness: float) -> tuple[Tensor, Tensor]:
         """The images and indices of one level's anchors that are worth decoding."""
         if not min_objectness:  # one more than the budget, to know what it leaves out
-            anchor = logits.topk(min(budget + 1, logits.shape[1])).indices
+            anchor = logits.topk(min(budget + (not is_exporting()), logits.shape[1])).indices
             return torch.arange(len(anchor), device=anchor.device)[:, None].expand_as(
                 anchor
             ).flatten(), anchor.flatten()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_exporting
 
 from rsdet.geometry.coders import RotatedCoder
 from rsdet.geometry.detections import Detections
@@ -52,6 +53,12 @@ class RoiHead(nn.Module):
         """The chosen RoIs' deltas: (N, K, 5), or (N, 1, 5) if all classes share them."""
         raise NotImplementedError
 
+    def look(self, maps: Sequence[Tensor], rois: Tensor, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For inference: features, logits and hidden values. The first and last may have spare rows at their end."""
+        features = self.pool(maps, _padded(rois), _padded(image))
+        logits, hidden = self.classify(features)
+        return features, logits if is_exporting() else logits[: len(rois)], hidden
+
     def detect(
         self,
         maps: Sequence[Tensor],
@@ -66,16 +73,17 @@ class RoiHead(nn.Module):
 
         `objectness_prior` counts against the background's logit, and `prior` holds an earlier head's logits.
         """
-        features = self.pool(maps, rois, image)
-        logits, hidden = self.classify(features)
+        features, logits, hidden = self.look(maps, rois, image)
         logits = logits if prior is None else (logits + prior) / 2
         logits[:, -1] -= objectness_prior
         scores = logits.softmax(1)[:, :-1]
         # Localising can cost more than classifying, and most RoIs are background.
         alive = (scores.amax(1) > min_score).nonzero()[:, 0]
+        if not is_exporting() and not len(alive):
+            return Detections(rois[:0], scores[:0, 0], alive)
         row, label = (scores[alive] > min_score).nonzero().T
         roi = alive[row]
-        deltas = self.localise(features, hidden, alive)
+        deltas = self.localise(features, hidden, _padded(alive))
         boxes = self.coder.decode(rois[roi], deltas[row, label % deltas.shape[1]], sizes[image[roi]])
         return Detections(boxes, scores[roi, label], label * len(sizes) + image[roi])
 
@@ -129,6 +137,14 @@ class TwoLayerHead(RoiHead):
 
     def localise(self, features: Tensor, hidden: Tensor, chosen: Tensor) -> Tensor:
         return self.deltas(hidden[chosen]).float().unflatten(1, (-1, 5))
+
+
+def _padded(rows: Tensor) -> Tensor:
+    """Repeats the last row up to a round count: building kernels for a new count takes as long as 150 RoIs do."""
+    if is_exporting():
+        return rows
+    step = 16 if len(rows) <= 64 else 64 if len(rows) <= 1024 else 512
+    return torch.cat([rows, rows[-1:].expand(-len(rows) % step, *rows.shape[1:])])
 
 
 def linear(inputs: int, outputs: int) -> nn.Linear:

@@ -22,6 +22,7 @@ class OrientedRpn(ProposalNetwork):
     def __init__(self, width: int, *, kernel: int = 3, anchor_scale: float = 8, min_objectness: float = 0) -> None:
         super().__init__()
         self.conv = nn.Conv2d(width, width, kernel, padding=kernel // 2)
+        self.activation = nn.ReLU(inplace=True)
         self.objectness = nn.Linear(width, len(ASPECTS))
         self.deltas = nn.Linear(width, len(ASPECTS) * _DELTAS)
         self.anchor_scale, self.min_objectness = anchor_scale, min_objectness
@@ -36,7 +37,7 @@ class OrientedRpn(ProposalNetwork):
         levels = []
         for feature_map, stride in zip(maps, STRIDES, strict=True):
             batch, _, height, width = feature_map.shape
-            hidden = as_rows(self.conv(feature_map).relu_())
+            hidden = as_rows(self.activation(self.conv(feature_map)))
             anchors = grid_anchors(height, width, stride, self.anchor_scale, ASPECTS, feature_map.device)
             logits, deltas = self.objectness(hidden).view(batch, -1), self.deltas(hidden).view(batch, -1, _DELTAS)
             levels.append(LevelOutput(anchors.expand(batch, -1, -1), logits.float(), deltas, feature_map))

@@ -42,5 +42,6 @@ def join_ranges(unreduced: Detections, reduced: Detections, crop_px: int) -> Det
     is_fragment = torch.zeros_like(both.labels, dtype=torch.bool).index_fill_(0, part[fragment], True)
     clash = where(same_class & (iou > NMS_IOU) & ~is_fragment[part])
     first, second = part[clash], whole[clash] + short.labels.shape[0]
-    kept = suppress(both.scores, torch.cat([first, second]), torch.cat([second, first]))
+    leads = both.scores[first] >= both.scores[second]
+    kept = suppress(both.scores, first.where(leads, second), second.where(leads, first))
     return both[kept[~is_fragment[kept]]]

@@ -23,6 +23,7 @@ class StripHead(RoiHead):
         self.angle_layers = None if shared_angle else two_layers(width, hidden)
         self.angle_delta = linear(hidden, 1)
         self.box_conv = nn.Conv2d(width, width, 3, padding=1)
+        self.box_activation = nn.ReLU(inplace=True)
         self.box_gate = StripGate(width, strip_taps)
         self.box_deltas = linear(width * BINS * BINS, 4)
         nn.init.kaiming_normal_(self.box_conv.weight, mode="fan_out")
@@ -30,7 +31,7 @@ class StripHead(RoiHead):
 
     def localise(self, features: Tensor, hidden: Tensor, chosen: Tensor) -> Tensor:
         features = features.index_select(0, chosen)
-        gated = self.box_gate(self.box_conv(features.permute(0, 3, 1, 2)).relu_())
+        gated = self.box_gate(self.box_activation(self.box_conv(features.permute(0, 3, 1, 2))))
         hidden = hidden[chosen] if self.angle_layers is None else self.angle_layers(features.flatten(1))
         deltas = torch.cat([self.box_deltas(gated.permute(0, 2, 3, 1).flatten(1)), self.angle_delta(hidden)], 1)
         return deltas.float()[:, None]
