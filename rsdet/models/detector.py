@@ -66,14 +66,15 @@ class Detector(nn.Module):
 
     @torch.no_grad()
     def predict(
-        self, images: Tensor, sizes: Sequence[Size], *, min_score: float = 0.05, budget: int = 2000
+        self, images: Tensor, sizes: Sequence[Size], *, min_score: float = 0.05, budget: int = 2000, shortest: float = 0
     ) -> list[Detections]:
+        """Proposals under `shortest` pixels long get no further."""
         budget = scaled_budget(budget, images)
         if self.rpn.min_objectness:  # which already keeps the proposals few, so a second attempt is spared
             budget *= 8
         maps = self.features(images)
         levels, limits = self.rpn(maps, sizes), torch.tensor(sizes, device=images.device)
-        attempt = functools.partial(self._attempt, maps, levels, limits, min(min_score, CONFIDENT))
+        attempt = functools.partial(self._attempt, maps, levels, limits, min(min_score, CONFIDENT), shortest)
         return grow_until_uncrowded(attempt, range(len(sizes)), budget, min_score)
 
     def losses(
@@ -96,12 +97,13 @@ class Detector(nn.Module):
         levels: Sequence[LevelOutput],
         sizes: Tensor,
         min_score: float,
+        shortest: float,
         images: slice,
         budget: int,
     ) -> tuple[Detections, Tensor]:
         maps, sizes = [level[images] for level in maps], sizes[images]
         levels = [LevelOutput(*(field[images] for field in level)) for level in levels]
-        proposed = self.rpn.propose(levels, sizes, budget, self.rpn.min_objectness)
+        proposed = self.rpn.propose(levels, sizes, budget, self.rpn.min_objectness, shortest)
         if not is_exporting() and not len(proposed.boxes):  # as on most empty ground
             return Detections(proposed.boxes, proposed.scores, proposed.image), proposed.best_left_out
         priors = objectness_prior(proposed.scores) if self.rpn.rates_fit else torch.zeros_like(proposed.scores)

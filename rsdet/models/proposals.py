@@ -95,7 +95,7 @@ class ProposalNetwork(nn.Module):
             nn.init.normal_(parameter, std=0.01 if name.endswith("weight") else 0)
 
     def propose(
-        self, levels: Sequence[LevelOutput], sizes: Tensor, budget: int, min_objectness: float = 0
+        self, levels: Sequence[LevelOutput], sizes: Tensor, budget: int, min_objectness: float = 0, shortest: float = 0
     ) -> Proposals:
         """The best `budget` boxes of each image of the batch, best first. `sizes` is (B, 2)."""
         candidates, groups = [], len(sizes) * len(levels)
@@ -106,7 +106,8 @@ class ProposalNetwork(nn.Module):
         anchors, deltas, logits, image, group = (torch.cat(column) for column in zip(*candidates, strict=True))
         boxes = self.decode(anchors, deltas.float(), sizes[image])
         fits = torch.ones_like(image).bool() if is_exporting() else among_highest(logits, budget, group, groups)
-        kept = where(fits & ((boxes[:, 2:4] > 0).all(1) | self.keeps_flat_boxes))
+        usable = fits & ((boxes[:, 2:4] > 0).all(1) | self.keeps_flat_boxes)
+        kept = where(usable & (boxes[:, 2:4].amax(1) >= shortest) if shortest else usable)
         rule = (_THINNING_IOU, image[kept]) if min_objectness else (self.nms_iou, group[kept])
         kept = kept[hull_nms(hulls(boxes[kept]), logits[kept], *rule)]
         scores, missed = logits.sigmoid(), logits.new_zeros(len(sizes))

@@ -7,6 +7,7 @@ from helpers import detections
 from torch import nn
 
 from rsdet.checkpoints.store import load_model
+from rsdet.geometry.detections import NMS_IOU, Detections
 from rsdet.models.architectures import build_detector
 from rsdet.models.assignment.targets import AssignerConfig, Sampler, Targets
 from rsdet.models.backbones.mobilenet import TIMM_NAME, MobileNet
@@ -58,6 +59,15 @@ def test_tuning_keeps_the_function(dtype, limit):
     for ours, plain in zip(tuned.features(image.to(dtype)), detector.features(image), strict=True):
         assert (ours - plain).abs().max() < limit * plain.abs().max()
     assert tuned.predict(image.to(dtype), [(96, 128)])[0].boxes.dtype == torch.float32
+
+
+@torch.no_grad()
+def test_a_tuned_network_passes_an_overflow_on():
+    layers = nn.Sequential(nn.Conv2d(8, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(8, 4), nn.ReLU())
+    tuned = optimize_for_inference(layers, torch.device("cpu"), torch.float32)
+    x = torch.randn(50, 8, 3, 3)
+    torch.testing.assert_close(tuned(x), layers(x))
+    assert tuned(x * torch.nan).isnan().all()
 
 
 def test_the_proposal_budget_grows_to_fit_a_crowd(monkeypatch):
@@ -254,6 +264,17 @@ def test_a_long_object_comes_whole_from_the_reduced_tile_and_its_neighbours_stay
     )
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_joining_the_ranges_is_nms_where_nothing_is_a_fragment(seed):
+    generator = torch.manual_seed(seed)
+    rows = torch.rand(2, 30, 7, generator=generator) * torch.tensor([900, 900, 0, 0, 3, 1, 2])
+    # Thin boxes of one size that cross are never mostly within each other.
+    rows[..., 2:4], rows[0, :, 4], rows[1, :, 4] = torch.tensor([200.0, 70]), 0, 1.5
+    near, far = (Detections.from_rows(part).suppress(NMS_IOU) for part in rows)
+    expected = Detections.join([near, far]).suppress(NMS_IOU)
+    assert len(expected) < len(near) + len(far) and torch.equal(join_ranges(near, far, 256).rows(), expected.rows())
+
+
 def test_only_the_peaks_of_objectness_become_proposals():
     rpn = OrientedRpn(4, anchor_scale=1)
     rpn.keep_to_peaks()
@@ -263,3 +284,12 @@ def test_only_the_peaks_of_objectness_become_proposals():
     logits[[3, 3, 4, 3, 7, 0], [3, 3, 4, 1, 7, 6], [1, 0, 1, 2, 0, 1]] = torch.tensor([2, 1.9, 1.8, 1, 0, -2])
     proposed = rpn.propose([level], torch.tensor([[32, 32]]), 100, rpn.min_objectness)
     assert proposed.boxes[:, :2].tolist() == [[12, 12], [4, 12], [28, 28]]
+    # Their anchors are 4, 5.7 and 5.7 pixels long.
+    long = rpn.propose(
+        [level._replace(deltas=torch.tensor([0, 0, 0, 0, 0.99, 0.99]).expand(1, 192, 6))],
+        torch.tensor([[32, 32]]),
+        100,
+        rpn.min_objectness,
+        5,
+    )
+    assert long.boxes[:, :2].tolist() == [[4, 12], [28, 28]]
