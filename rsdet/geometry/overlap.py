@@ -6,8 +6,9 @@ from torch.compiler import is_exporting
 
 from rsdet.geometry.boxes import corners, hulls
 
-_BLOCK_ROWS = 256
-_BLOCK_PAIRS, _GPU_BLOCK_PAIRS = 1 << 15, 1 << 20  # a CPU's stay in its cache, and a GPU pays for each launch
+# A CPU's blocks stay in its cache, and a GPU pays for each launch.
+_BLOCK_ROWS, _GPU_BLOCK_ROWS = 256, 4096
+_BLOCK_PAIRS, _GPU_BLOCK_PAIRS = 1 << 15, 1 << 20
 
 
 def in_blocks(rows: Tensor, size: int) -> tuple[Tensor, ...]:
@@ -66,7 +67,7 @@ def touching_pairs(hulls_a: Tensor, hulls_b: Tensor) -> tuple[Tensor, Tensor]:
     if len(hulls_a) and len(hulls_b):
         sides_b = hulls_b.T.contiguous()
         # A block of neighbours in x is compared only with the hulls that reach its strip.
-        for rows in hulls_a[:, 0].argsort().split(_BLOCK_ROWS):
+        for rows in hulls_a[:, 0].argsort().split(_BLOCK_ROWS if hulls_a.is_cpu else _GPU_BLOCK_ROWS):
             block = hulls_a[rows]
             near = ((sides_b[2] >= block[:, 0].min()) & (sides_b[0] <= block[:, 2].max())).nonzero()[:, 0]
             row, column = _meeting(block, sides_b.index_select(1, near))
