@@ -1,5 +1,7 @@
 """The command line. Each command parses, calls the function of its name, and prints."""
 
+import atexit
+import gc
 import io
 import logging
 import sys
@@ -69,6 +71,9 @@ class _Redacted:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if arguments is None:  # the process is ours. Collecting among the libraries' objects takes a fifth of a short run
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class name must not crash a terminal that lacks its letters
         sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("rsdet")
