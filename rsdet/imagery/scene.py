@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import cv2
 import numpy as np
+import rasterio
 from numpy.typing import NDArray
 from rasterio.enums import ColorInterp, Resampling
 from rasterio.windows import Window
@@ -26,6 +27,7 @@ from rsdet.imagery.vrt import has_mask_band
 _SAMPLE_PIXELS = 1 << 18
 _SAMPLE_WINDOWS = 8  # spread over the scene in each round of sampling
 _SAMPLE_SIDE = 256
+_CUBIC_REACH = 3
 _TRUE_ALPHA_DRIVERS = ("PNG", "WEBP", "GPKG", "MBTiles", "WMS", "WMTS")
 # In 8-bit imagery, a masked patch narrower than this is a white roof or a black shadow, not a gap.
 _SMALLEST_GAP = 31
@@ -182,10 +184,25 @@ class Scene:
             resampling = Resampling.nearest
         if len(self._dtypes(bands)) > 1:  # a VRT can stack any files
             return np.concatenate([self._read(window, (band,), shape) for band in bands])
-        values: NDArray[Any] = self.raster.read(
-            list(bands), window=window, out_shape=(len(bands), *shape), resampling=resampling
-        )
+        values: NDArray[Any]
+        if self.raster.driver == "VRT" and window.width * window.height < math.prod(shape):
+            values = self._read_enlarged(window, bands, shape, resampling)
+        else:
+            values = self.raster.read(list(bands), window=window, out_shape=(len(bands), *shape), resampling=resampling)
         return values if self._grey_levels is None else self._grey_levels[values]
+
+    def _read_enlarged(
+        self, window: Window, bands: Sequence[int], shape: tuple[int, int], resampling: Resampling
+    ) -> NDArray[Any]:
+        """GDAL would enlarge each member of a mosaic by itself, which leaves a line where two meet."""
+        left, top = (max(math.floor(start) - _CUBIC_REACH, 0) for start in (window.col_off, window.row_off))
+        around = Window(left, top, *(math.ceil(side) + 2 * _CUBIC_REACH + 1 for side in (window.width, window.height)))
+        values = self.raster.read(list(bands), window=around.crop(self.height, self.width))
+        nodata = self.raster.nodatavals[bands[0] - 1]
+        with rasterio.open("", "w+", "MEM", *values.shape[::-1], dtype=values.dtype, nodata=nodata) as joined:
+            joined.write(values)
+            inner = Window(window.col_off - left, window.row_off - top, window.width, window.height)
+            return np.asarray(joined.read(window=inner, out_shape=(len(bands), *shape), resampling=resampling))
 
     def _dtypes(self, bands: Sequence[int]) -> set[str]:
         return {self.raster.dtypes[band - 1] for band in bands}

@@ -20,7 +20,9 @@ import rsdet
 from rsdet.imagery import mosaic
 from rsdet.imagery.discovery import find_rasters
 from rsdet.imagery.memory import original_sources
+from rsdet.imagery.scene import Scene
 from rsdet.imagery.sheets import Overlap
+from rsdet.imagery.view import SceneView
 
 # Across an upright edge, a level one, a corner, and none.
 BOXES = [(195, 60, 60, 14, 0.2), (90, 153, 50, 12, 1.4), (204, 146, 70, 16, 0.8), (330, 240, 40, 12, 2)]
@@ -127,6 +129,19 @@ def test_overlapping_sheets_are_the_whole_pixel_for_pixel(tmp_path, overlap, for
         "ne & co.tif" if overlap else "nw & co.tif",
         "se & co.tif",
     ]
+
+
+@pytest.mark.parametrize("gsd", [0.125, 0.18, 0.3])
+@pytest.mark.parametrize("form", ["plain", "16-bit with nodata"])
+def test_resampled_sheets_have_no_seam(tmp_path, gsd, form):
+    values, profile = FORMS[form](TOWN)
+    (joined,) = mosaics(write_sheets(tmp_path / "sheets", values, quarters(0), **profile))
+    shown = []
+    for source in (joined.source, write_raster(tmp_path / "whole.tif", values, **UTM | profile)):
+        with Scene(str(source)) as scene:
+            view = SceneView(scene, gsd_m=gsd)
+            shown.append(view.read(11, 7, view.width - 11, view.height - 20))
+    assert_close(*shown, 0)
 
 
 def test_compressed_sheets_of_unequal_exposure_are_joined(tmp_path):
