@@ -104,7 +104,6 @@ def _first_few(labels: list[str]) -> str:
 
 def save_model(path: Path, detector: nn.Module, info: ModelInfo) -> None:
     tensors = {name: tensor.cpu().contiguous() for name, tensor in detector.state_dict().items()}
+    metadata = {_VERSION_KEY: str(FORMAT_VERSION), _INFO_KEY: info.concealed().to_json()}
     with staged(path) as draft:
-        draft.write_bytes(
-            safetensors.torch.save(tensors, {_VERSION_KEY: str(FORMAT_VERSION), _INFO_KEY: info.to_json()})
-        )
+        draft.write_bytes(safetensors.torch.save(tensors, metadata))

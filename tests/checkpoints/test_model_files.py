@@ -1,4 +1,5 @@
 import argparse
+import hashlib
 import json
 import os
 import pickle
@@ -12,6 +13,7 @@ import torch
 from helpers import EXAMPLES, assert_one_sentence
 from reference_data import seeded_state
 
+from rsdet.checkpoints.calibration import Calibration
 from rsdet.checkpoints.info import ModelInfo
 from rsdet.checkpoints.model_file import read_weights, save_model
 from rsdet.checkpoints.scene_record import SceneRecord
@@ -28,12 +30,25 @@ def assert_same_weights(a, b):
 
 
 def test_a_model_file_round_trips(tmp_path):
-    scenes = (SceneRecord("P1", "train", "00ff00ff00ff00ff"),)
+    scenes = (SceneRecord("#0123456789ab", "train", "00ff00ff00ff00ff"),)
     info = ModelInfo("strip-rcnn-n", ("bateau de pêche", "船"), "CC0", gsd_range_m=(0.1, 0.3), training_scenes=scenes)
     save_model(tmp_path / "m.safetensors", detector := build_detector("strip-rcnn-n", 2), info)
     loaded = load_model(tmp_path / "m.safetensors")
     assert loaded.info == info
     assert_same_weights(loaded.detector, detector)
+
+
+def test_a_model_file_names_no_scene_or_folder(tmp_path):
+    scenes = (
+        SceneRecord("Toulon/toulon__512__0___0", "train", None),
+        SceneRecord("toulon_32_5400", None, "00ff00ff00ff00ff", pixel_m=0.25),
+    )
+    calibration = Calibration((0, 1), (0, 1), "toulon/run", "99 detections in 2 scenes of toulon.gpkg", "toulon/run")
+    info = ModelInfo("strip-rcnn-n", ("ship",), training_scenes=scenes, calibration=calibration)
+    save_model(path := tmp_path / "m.safetensors", build_detector("strip-rcnn-n", 1), info)
+    assert b"toulon" not in path.read_bytes().lower()
+    digest = hashlib.sha256(b"toulon").hexdigest()[:12]
+    assert [scene.name for scene in load_model(path).info.training_scenes] == [f"#{digest}__512__0___0", ""]
 
 
 def test_the_bundled_model_is_small_and_states_its_terms():
