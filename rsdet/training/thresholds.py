@@ -6,7 +6,7 @@ from rsdet.evaluation.metrics import HIT, IGNORED, Scores
 
 _LOWEST, _HIGHEST = 0.2, 0.9
 _TRUSTED_OBJECTS = 30  # with this many, a class's own threshold counts as much as the shared one
-_MISSED_SHARE = 0.05
+_MISSED_SHARE, _BELOW_HITS = 0.05, 0.7
 
 
 def choose_thresholds(scores: Scores, whole_scenes: bool) -> tuple[float, dict[str, float]]:
@@ -16,9 +16,12 @@ def choose_thresholds(scores: Scores, whole_scenes: bool) -> tuple[float, dict[s
         objects, is_class = scores.objects[label], scores.found.label == label
         ranked = np.append(scores.found.score[is_class & (scores.outcome != IGNORED)], np.zeros(objects + 1))
         counting = ranked[objects - 1 : objects + 1].mean()
+        hits = scores.found.score[is_class & (scores.outcome == HIT)]
+        if len(hits):  # false alarms far below nearly every hit must not make up for objects that are never found
+            counting = max(counting, _BELOW_HITS * np.quantile(hits, _MISSED_SHARE))
         weight = objects / (objects + _TRUSTED_OBJECTS)
         threshold = weight * counting + (1 - weight) * shared
-        hits = scores.found.score[is_class & (scores.outcome == HIT) & (scores.found.score >= threshold)]
+        hits = hits[hits >= threshold]
         if not whole_scenes and len(hits):
             # Other ground will add false alarms that validation never met, so go as high as the objects allow.
             threshold = np.quantile(hits, _MISSED_SHARE) * weight + (1 - weight) * threshold

@@ -46,10 +46,15 @@ def test_a_class_threshold_gives_the_labelled_count():
     assert (scores.found.score >= threshold).sum() == pytest.approx(400, rel=0.05)
 
 
+def test_objects_that_are_never_found_do_not_let_false_alarms_in():
+    scores = scores_of(np.linspace(0.9, 0.99, 300), np.linspace(0.1, 0.5, 200), objects=400)
+    assert 0.5 < choose_thresholds(scores, whole_scenes=True)[1]["ship"] < 0.9
+
+
 def test_validation_near_the_labels_alone_sets_a_higher_threshold():
     scores = scores_of(np.linspace(0.7, 0.95, 200), np.zeros(0), objects=200)
     whole, near = (choose_thresholds(scores, whole_scenes)[1]["ship"] for whole_scenes in (True, False))
-    assert whole < 0.5 and 0.6 < near < 0.72
+    assert whole < 0.55 and 0.6 < near < 0.72
 
 
 def test_three_validation_objects_still_give_a_threshold():
