@@ -15,6 +15,7 @@ from rsdet.datasets.labelled import LabelledScene, TilePlace, tile_place
 from rsdet.errors import LabelError
 from rsdet.evaluation.results import Results, SavedResults
 from rsdet.imagery.ground import PIXELS_AS_MAP
+from rsdet.imagery.mosaic_vrt import is_resampled
 from rsdet.imagery.sources import scene_stem
 from rsdet.support.redaction import display_name
 from rsdet.support.skipped import Skipped
@@ -25,7 +26,7 @@ class _Part(NamedTuple):
 
     number: int
     scene: LabelledScene  # under the sheet's name
-    origin: tuple[float, float]
+    origin: tuple[float, float] | None  # in the scene, or None if it is the scene
 
 
 def _with_sheets(scenes: Sequence[LabelledScene]) -> list[_Part]:
@@ -55,6 +56,10 @@ def align_results(saved: SavedResults, scenes: Sequence[LabelledScene], skipped:
     skipped.add(
         "scenes with detections and no labels", *(f"{names[i]} ({counts[i]:,})" for i in np.flatnonzero(index < 0))
     )
+    # A mosaic bears its first sheet's name, which means that sheet alone only where another is named too.
+    named = [parts[part] for part in part_of if part >= 0]
+    by_sheet = {part.number for part in named if part.scene.name != scenes[part.number].name}
+    parts = [part if part.number in by_sheet else part._replace(origin=None) for part in parts]
     for part, tile, chosen in zip(part_of, tiles, results.by_scene(len(names)), strict=True):
         if part >= 0:
             results.quads[chosen] = _to_pixels(results.quads[chosen], saved, parts[part], tile)
@@ -127,8 +132,12 @@ def _to_pixels(
         raise LabelError(
             f"{saved.source} is on the map and the labels are in pixels; put the image of {scene.name} with them."
         )
+    if part.origin is not None and is_resampled(str(scene.image)):
+        raise LabelError(
+            f"{saved.source} is in the pixels of sheets that lie on different grids; give results that are on the map."
+        )
     pixels = on_map * PIXELS_AS_MAP
-    return np.asarray(((pixels + tile.origin) / tile.scale if tile else pixels) + part.origin)
+    return np.asarray(((pixels + tile.origin) / tile.scale if tile else pixels) + (part.origin or 0))
 
 
 def _merge(results: Results, view: NDArray[np.intp]) -> NDArray[np.intp]:

@@ -11,6 +11,7 @@ from rasterio.enums import ColorInterp, Resampling
 from rasterio.vrt import WarpedVRT
 
 from rsdet.imagery import vrt
+from rsdet.imagery.memory import MemorySource
 from rsdet.imagery.scene import Scene
 from rsdet.imagery.sheets import Sheet
 from rsdet.imagery.sources import reading
@@ -97,3 +98,9 @@ def warped_vrt(sheet: Sheet, scene: Scene, onto: Sheet, frame: vrt.Rectangle) ->
         ) as warped,
     ):
         return str(warped.tags(ns="xml:VRT")["xml:VRT"]).encode()
+
+
+def is_resampled(source: str) -> bool:
+    """Whether a mosaic has a part that `warped_vrt` made."""
+    parts = source.parts if isinstance(source, MemorySource) else ()
+    return any(isinstance(part, MemorySource) and b"VRTWarped" in bytes(part.file.getbuffer()[:200]) for part in parts)

@@ -1,7 +1,11 @@
 """`eval` runs as `detect` does, and compares only what the labels can tell."""
 
+import base64
 import json
+import re
+from dataclasses import replace
 
+import cv2
 import geopandas
 import numpy as np
 import pytest
@@ -25,7 +29,7 @@ from rsdet.checkpoints.calibration import Calibration
 from rsdet.checkpoints.info import ModelInfo
 from rsdet.checkpoints.store import load_model, model_path
 from rsdet.detection.predictor import Predictor
-from rsdet.errors import OutputError
+from rsdet.errors import LabelError, OutputError
 
 
 def write_layer(path, boxes, name="target", **fields):
@@ -168,6 +172,30 @@ def test_sheets_are_scored_as_the_mosaic_that_detect_reads(tmp_path):
         grid = UTM["transform"] @ Affine.translation(left, 0)
         write_raster(sheets / f"{name}.tif", values[..., left : left + 200], crs=UTM["crs"], transform=grid)
     rsdet.detect(sheets, saved := tmp_path / "found.gpkg", model=BlobDetector())
-    for source in ({"detections": saved}, {"model": BlobDetector()}):
+    rsdet.eval(sheets, labels=labels, model=BlobDetector(), submission=(own := tmp_path / "own.zip"))
+    (by_sheet := tmp_path / "by sheet").mkdir()
+    lines = [("west", quad(*boxes[0])), ("west", quad(*boxes[1])), ("east", quad(*boxes[2]) - (200, 0))]
+    (by_sheet / "Task1_target.txt").write_text(
+        "".join(f"{name} 0.9 {' '.join(map(str, corners.ravel()))}\n" for name, corners in lines)
+    )
+    for source in (*({"detections": path} for path in (saved, own, by_sheet)), {"model": BlobDetector()}):
         row = rsdet.eval(sheets, labels=labels, **source)["classes"]["target"]
         assert (row["objects"], row["count"], row["ap75"]) == (3, 3, pytest.approx(1))
+
+    coarser = UTM["transform"] @ Affine.translation(200, 0) @ Affine.scale(2)
+    write_raster(sheets / "east.tif", values[:, ::2, 200::2], crs=UTM["crs"], transform=coarser)
+    assert rsdet.eval(sheets, labels=labels, model=BlobDetector())["map"] == pytest.approx(1)
+    with pytest.raises(LabelError, match="different grids"):
+        rsdet.eval(sheets, labels=labels, detections=by_sheet)
+
+
+def test_the_reports_pictures_show_the_models_own_bands(tmp_path):
+    values = np.concatenate([planted(200, 200, []), planted(200, 200, [(100, 100, 60, 30, 0)])])
+    scene = write_raster(tmp_path / "a.tif", values, photometric="minisblack", **UTM)
+    labels = write_layer(tmp_path / "labels.gpkg", [(100, 100, 60, 30, 0)], "ship")
+    bundled = load_model()
+    model = Predictor(replace(bundled, info=bundled.info.with_bands((4, 5, 6))))
+    rsdet.eval(scene, labels=labels, model=model, min_score=1, report=tmp_path / "report.html")
+    jpeg = base64.b64decode(re.search(r"jpeg;base64,([^\"]+)", (tmp_path / "report.html").read_text())[1])
+    miss = cv2.imdecode(np.frombuffer(jpeg, np.uint8), cv2.IMREAD_GRAYSCALE)
+    assert miss[88, 88] > 200 and miss[5, 5] < 60
