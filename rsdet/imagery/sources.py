@@ -24,6 +24,7 @@ warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
 RASTER_ENDINGS = frozenset(
     {".tif", ".tiff", ".jp2", ".j2k", ".vrt", ".png", ".jpg", ".jpeg", ".bmp", ".webp", ".img", ".ntf", ".nitf"}
 )
+_LAYER_ENDINGS = (".geojson", ".shp", ".kml", ".fgb", ".parquet", ".gpkg")
 _GDAL_DEFAULTS = {
     # Without these, the missing part of a cut-off file is read as blank ground.
     "GDAL_ERROR_ON_LIBJPEG_WARNING": "TRUE",
@@ -56,6 +57,8 @@ def reading(source: str, *, whole: bool = False) -> Iterator[None]:
             advice = "its server cannot send parts of a file, so download it and name the copy"
         elif "Permission denied" in cause:
             advice = "allow reading it"
+        elif source.lower().endswith(_LAYER_ENDINGS) and "not recognized" in cause:
+            advice = "it is a map layer, so name the imagery itself"
         elif (is_remote(source) and not source.startswith("/vsimem/")) or "HTTP" in cause:
             advice = "check the address and the connection, then run the same command again"
         else:

@@ -4,6 +4,7 @@ import hashlib
 import http.server
 import io
 import re
+import ssl
 import threading
 from dataclasses import replace
 from urllib.parse import urlsplit
@@ -131,6 +132,15 @@ def test_a_failed_download_names_its_cause_and_leaves_nothing(cli, host, publish
         host.server_close()
     assert_one_sentence(cli("models", "pull", NAME), cause, f"rsdet models import FILE --name {NAME}")
     assert not list((tmp_path / "cache").iterdir())
+
+
+def test_an_expired_certificate_is_named(cli, host, publish, checkpoint, monkeypatch):
+    def handshake(connection):
+        raise ssl.SSLCertVerificationError(1, "certificate verify failed: certificate has expired")
+
+    publish(checkpoint)
+    monkeypatch.setattr("urllib3.connection.HTTPConnection.connect", handshake)
+    assert_one_sentence(cli("models", "pull", NAME), "(certificate verify failed: certificate has expired)")
 
 
 def test_a_file_with_another_checksum_is_kept_but_not_used(cli, host, publish, state, checkpoint):

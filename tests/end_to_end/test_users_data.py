@@ -20,7 +20,7 @@ import pytest
 import rasterio.shutil
 import shapely
 import typer
-from helpers import UTM, BlobDetector, planted, polygon, write_dota, write_raster
+from helpers import UTM, BlobDetector, assert_one_sentence, planted, polygon, write_dota, write_raster
 
 import rsdet
 from rsdet.checkpoints import store
@@ -29,6 +29,7 @@ from rsdet.checkpoints.info import ModelInfo
 from rsdet.checkpoints.model_file import save_model
 from rsdet.cli import app
 from rsdet.models.architectures import build_detector
+from rsdet.support.files import sole_writer
 from rsdet.training.trainer import Trainer
 
 SECRET = "s3cr3t"
@@ -151,6 +152,14 @@ def test_no_output_replaces_an_input(cli, workspace, originals, job):
                 faults.append(f"{output} at {source}: {'LOST' if after != before else err[-200:]}")
                 shutil.copytree(originals, ".", dirs_exist_ok=True)
     assert not faults, "\n".join(faults)
+
+
+@pytest.mark.parametrize("name", ["detect", "change", "split", "train"])
+def test_a_long_job_refuses_an_output_that_another_is_writing(cli, workspace, monkeypatch, name):
+    monkeypatch.setattr("rsdet.support.files._LOCK_WAIT_S", 0)
+    out = Path("o.geojson" if name in ("detect", "change") else "o")
+    with sole_writer(out, is_folder=not out.suffix):
+        assert_one_sentence(cli(*JOBS[name].command.split()), "is being written by another rsdet command")
 
 
 class SignedFiles(http.server.BaseHTTPRequestHandler):

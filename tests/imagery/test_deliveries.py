@@ -2,6 +2,7 @@
 
 import os
 
+import geopandas
 import numpy as np
 import pytest
 import rasterio
@@ -136,3 +137,10 @@ def test_the_date_is_the_acquisitions_and_not_the_files(tmp_path, name, tags, da
         raster.update_tags(**tags)
     with Scene(str(tmp_path / name)) as scene:
         assert str(scene.date) == date
+
+
+@pytest.mark.parametrize("ending", ["gpkg", "geojson", "shp"])
+def test_a_map_layer_given_as_imagery_is_named_as_one(tmp_path, ending):
+    geopandas.GeoSeries.from_xy([3], [45], crs=4326).to_file(path := tmp_path / f"boxes.{ending}")
+    with pytest.raises(RasterError, match="it is a map layer"):
+        picture(path)

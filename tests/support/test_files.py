@@ -89,6 +89,26 @@ def test_a_replaced_file_keeps_its_mode_and_its_links():
     assert stat.S_IMODE(os.stat("a.png").st_mode) == 0o600
 
 
+def test_a_new_file_has_the_permissions_of_any_other():
+    with staged(Path("new.txt")) as draft:
+        draft.write_text("new")
+    assert os.stat("new.txt").st_mode == os.stat("a.png").st_mode
+
+
+@pytest.mark.parametrize("refused", ["rename", "mkdir"], ids=["shown in another program", "an unwritable folder"])
+def test_what_windows_refuses_is_found_before_the_work_and_not_retried(monkeypatch, refused):
+    def refuse(path, *_, **__):
+        if path != Path():
+            attempts.append(path)
+            raise PermissionError(13, "Access is denied")
+
+    attempts = []
+    monkeypatch.setattr(Path, refused, refuse)
+    with pytest.raises(OutputError, match=r"Access is denied.*close any program"):
+        check_outputs(["d.gpkg"])
+    assert len(attempts) == 1
+
+
 def test_a_failure_leaves_nothing_behind():
     before = set(Path().rglob("*"))
     with pytest.raises(KeyError), sole_writer(Path("run"), is_folder=True), staged_folder(Path("run")) as drafts:

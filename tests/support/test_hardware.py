@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from rsdet.errors import SettingsError
+from rsdet.models.architectures import build_detector
+from rsdet.models.assignment.targets import AssignerConfig, Targets
 from rsdet.support.hardware import choose_device, choose_precision, is_out_of_memory
 
 
@@ -51,3 +53,17 @@ def test_a_full_memory_is_known_on_every_gpu():
     assert is_out_of_memory(torch.OutOfMemoryError())
     assert is_out_of_memory(RuntimeError("MPS backend out of memory (MPS allocated: 9 GB)"))
     assert not is_out_of_memory(RuntimeError("shapes cannot be multiplied"))
+
+
+@pytest.mark.parametrize("task_aligned", [False, True])
+def test_training_reduces_no_int64_which_apples_gpus_could_not(monkeypatch, task_aligned):
+    reduced, reduce = [], torch.Tensor.scatter_reduce_
+    monkeypatch.setattr(
+        torch.Tensor, "scatter_reduce_", lambda *given, **how: reduced.append(given[0].dtype) or reduce(*given, **how)
+    )
+    box = torch.tensor([[32.0, 32, 30, 12, 0.3]])
+    targets = Targets(box, torch.zeros(1, dtype=torch.long), torch.ones(1, dtype=torch.bool), box[:0])
+    build_detector("strip-rcnn-n", 1).losses(
+        torch.randn(2, 3, 64, 64), [(64, 64)] * 2, [targets] * 2, AssignerConfig(task_aligned=task_aligned)
+    )
+    assert reduced and torch.int64 not in reduced
