@@ -14,6 +14,7 @@ from pyproj import CRS
 from rsdet.classes import ClassList
 from rsdet.datasets.layers import as_text, column, layer_file, layer_title, read_layer, verdicts
 from rsdet.errors import LabelError
+from rsdet.imagery.sources import RASTER_ENDINGS
 from rsdet.outputs.formats.spreadsheets import from_csv
 from rsdet.outputs.layers import read_provenance
 from rsdet.outputs.provenance import BOX_COMMANDS, Provenance, SceneEntry, as_crs, outlines_in
@@ -38,14 +39,13 @@ class Result:
 
 def read_result(source: PathLike | GeoDataFrame, name_in_memory: str) -> Result:
     file = layer_file(source)
-    name, layer, provenance = (
-        layer_title(source) if file else name_in_memory,
-        read_layer(source),
-        read_provenance(source),
-    )
+    name, ending = layer_title(source) if file else name_in_memory, Path(file or "").suffix.lower()
+    if ending in RASTER_ENDINGS:
+        raise LabelError(f"{name} is a raster; run rsdet detect on it, and count the layer that it writes.")
+    layer, provenance = read_layer(source), read_provenance(source)
     if provenance and provenance.command not in BOX_COMMANDS:
         raise LabelError(f"{name} was written by rsdet {provenance.command}; give a layer that rsdet detect wrote.")
-    if file and Path(file).suffix.lower() == ".csv":
+    if ending == ".csv":
         layer = from_csv(layer)
     scenes = list(provenance.scenes) if provenance else []
     # GDAL takes any GeoJSON to be in degrees.

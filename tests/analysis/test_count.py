@@ -205,3 +205,15 @@ def test_bad_input_gets_one_sentence(cli, boxes, tmp_path):
         ([tmp_path / "missing.gpkg"], ["missing.gpkg"]),
     ):
         assert_one_sentence(cli("count", *arguments), *words)
+
+
+def test_zones_from_a_spreadsheet_in_degrees_with_empty_rows(boxes, tmp_path, caplog):
+    zones = zones_of(west=box(0, 0, 50, 100), east=box(50, 0, 100, 100))
+    rows = "".join(f'{name},"{shape.wkt}"\n,\n' for name, shape in zones.to_crs(4326).to_numpy())
+    (tmp_path / "zones.csv").write_text(f"name,WKT\n{rows}undrawn,\n")
+    assert counts_of(rsdet.count(boxes, zones=tmp_path / "zones.csv")) == {"west": 32, "east": 32, "undrawn": None}
+    assert "without area get no count (1, such as undrawn)" in caplog.text
+
+
+def test_a_raster_is_not_counted(scene, cli):
+    assert_one_sentence(cli("count", scene), "run rsdet detect")

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 import os
 import re
 import unicodedata
@@ -13,6 +14,8 @@ from urllib.parse import unquote
 from rsdet.errors import LabelError
 from rsdet.imagery.sources import RASTER_ENDINGS
 from rsdet.support.redaction import cause_of
+
+log = logging.getLogger(__name__)
 
 SPLITS = ("train", "trainval", "val", "test")
 _SPLIT_WORDS = {name: name for name in SPLITS} | {
@@ -177,11 +180,14 @@ class DatasetFolder:
         if not any(path.stem in stems or self.is_under_labels(path) or path.suffix != ".txt" for path in others):
             # The labels' folder has a name of its own, or several exports lie side by side.
             exports = {parent.parent for parent in {image.parent for image in images} if role(parent.name)}
-            paths += [
+            found = [
                 path
                 for path in everywhere()
                 if not _is_image(path) and (path.stem in stems or self.is_under_labels(path) or path.parent in exports)
             ]
+            if inner := sorted({self.folders(path)[0] for path in found if self.folders(path)}):
+                log.info("%s: labels are looked for in %s.", self.root, ", ".join(inner))
+            paths += found
         return paths
 
     def _relative_parts(self, folder: Path) -> tuple[str, ...]:
