@@ -70,10 +70,15 @@ class _Redacted:
         return getattr(self._stream, name)
 
 
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # training loads it, and it reports each object that is left as a leak
+        gc.freeze()
+
+
 def main(arguments: list[str] | None = None) -> None:
     if arguments is None:  # the process is ours. Collecting among the libraries' objects takes a fifth of a short run
         gc.set_threshold(100_000)
-        atexit.register(gc.freeze)
+        atexit.register(_skip_last_collection)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class name must not crash a terminal that lacks its letters
         sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("rsdet")

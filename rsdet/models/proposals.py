@@ -112,7 +112,7 @@ class ProposalNetwork(nn.Module):
         kept = kept[hull_nms(hulls(boxes[kept]), logits[kept], *rule)]
         scores, missed = logits.sigmoid(), logits.new_zeros(len(sizes))
         if is_exporting():  # a graph has one image, and makes no second attempt
-            return Proposals(*(column[kept[:budget]] for column in (boxes, scores, image)), missed)
+            return Proposals(boxes[kept[:budget]], scores[kept[:budget]], image[kept[:budget]], missed)
         still_fits = among_highest(logits[kept], budget, image[kept], len(sizes))
         missed.scatter_reduce_(0, image, scores.masked_fill(fits.scatter(0, kept, still_fits), 0), "amax")
         kept = kept[still_fits]

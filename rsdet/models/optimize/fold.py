@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -73,7 +74,7 @@ class _InPlaceGelu(nn.GELU):
 class FoldedBottleneck(nn.Module):
     """torchvision's block with its norms folded, and with a ReLU for each place where it uses its one."""
 
-    def __init__(self, block: nn.Module) -> None:
+    def __init__(self, block: Any) -> None:
         super().__init__()
         _fold(block)
         steps = (block.conv1, nn.ReLU(inplace=True), block.conv2, block.bn2, nn.ReLU(inplace=True), block.conv3)
