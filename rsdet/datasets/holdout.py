@@ -28,12 +28,12 @@ type Scenes = list[LabelledScene]
 type _Parts = tuple[LabelledScene | None, LabelledScene | None]  # to train on, and to validate on
 
 
-def near_its_labels(scene: LabelledScene) -> LabelledScene:
+def near_its_labels(scene: LabelledScene, margin_px: float = _NEAR_PX) -> LabelledScene:
     """People label part of a raster. Objects elsewhere in it must not be taught as background."""
     shapes = outlines(np.concatenate([scene.quads[scene.difficult != UNREVIEWED], scene.negatives]))
     if not len(shapes):
         return scene
-    reach = max(_NEAR_PX, float(np.median(shapely.length(shapes))) / 4)
+    reach = max(margin_px, float(np.median(shapely.length(shapes))) / 4)
     # Whoever labelled on both sides of a short gap has looked at the gap too.
     around = shapely.buffer(shapely.envelope(shapes), _GAP_FACTOR * reach, join_style="mitre")
     closed = shapely.union_all(around).buffer((1 - _GAP_FACTOR) * reach, join_style="mitre")

@@ -80,6 +80,7 @@ class Dataset:
     has_labels: bool = True
     skipped: Skipped = field(default_factory=Skipped)
     upright: bool = False  # the labels enclose their objects, and say nothing of their angles
+    reviewed: bool = False  # the labels are a model's boxes, which someone has judged
     files: Sequence[PathLike] = ()  # all that it was read from
 
     def with_images(self) -> list[LabelledScene]:

@@ -19,6 +19,7 @@ from rsdet.imagery.discovery import find_rasters
 from rsdet.imagery.sources import RASTER_ENDINGS
 from rsdet.support.files import PathLike, exists
 from rsdet.support.redaction import display_name, is_remote
+from rsdet.support.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -145,16 +146,12 @@ def _summarised(dataset: Dataset) -> Dataset:
         "%s: %s labels, with %s in %s: %s.%s",
         _title(dataset),
         _format(dataset),
-        _counted(counts.total(), "object"),
-        _counted(len(dataset.scenes), "image"),
+        counted(counts.total(), "object"),
+        counted(len(dataset.scenes), "image"),
         ", ".join(parts) or "none",
         notes,
     )
     return replace(dataset, upright=upright)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _title(dataset: Dataset) -> str:

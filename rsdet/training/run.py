@@ -22,6 +22,7 @@ from rsdet.errors import LabelError, SettingsError, TrainingError
 from rsdet.support.files import PathLike, as_list, check_outputs, staged
 from rsdet.support.image_ops import channels_for
 from rsdet.support.redaction import display_name
+from rsdet.training import review
 from rsdet.training.artifacts.areas import show_areas
 from rsdet.training.artifacts.folder import RunFolder
 from rsdet.training.config import overrides
@@ -81,16 +82,19 @@ def train(
     if resuming := folder.checkpoint.exists():
         resolved, info = folder.read_settings()
         start, classes = InitialWeights(resolved.architecture, SCRATCH), info.classes
-        seen = info.training_scenes[: info.inherited_scenes]
+        seen, known = info.training_scenes[: info.inherited_scenes], info.classes
     else:
         start = InitialWeights(asked.get("architecture"), start_from, as_published="recipe" in asked)
         inherited = {"bands": start.info.band_numbers, "radar": start.info.radar} if start.info else {}
-        seen = start.info.training_scenes if start.info else ()
+        seen, known = (start.info.training_scenes, start.info.classes) if start.info else ((), ())
         resolved = overrides.resolve(inherited | asked, start.architecture)
 
     with init_distributed(device) as world, folder.locked(world.is_main):
         world.from_main(lambda: folder.check(resume))  # another run may have ended here meanwhile
-        parts = TrainingData.load(as_list(data), source, classes, resolved, seen)
+        parts = TrainingData.load(as_list(data), source, classes, resolved, seen, known)
+        if parts.refines and start.info:
+            log.info("The labels are reviewed boxes, so the model is refined gently, and keeps its classes.")
+            resolved = review.refining_settings(resolved, start.info, asked)
         files = [file for part in (*parts.training, *parts.validation) for file in part.files]
         check_outputs([folder.model, folder.checkpoint, *folder.reports], [*files, labels, aoi, settings, start.path])
         rasters, coarsest_m = (
@@ -120,6 +124,8 @@ def train(
                 gsd_range_m=resolved.gsd_range_m or sizes.native_gsd_range(rasters.scenes, coarsest_m),
                 taught_by_fit=assigner_for(detector, resolved).task_aligned,
             )
+            if parts.refines and start.info:
+                info = review.refining_info(info, start.info)
             if resume and folder.read_settings() != (resolved, info):
                 raise TrainingError(
                     f"{folder.path} has no checkpoint, and these settings differ from the saved ones; repeat the "
@@ -140,7 +146,8 @@ def train(
                 write_label_preview(parts.training, folder.labels, resolved.bands)
         if trainer.progress < 1:
             if not world.from_main(lambda: resuming and is_pack(folder.pack)):
-                world.from_main(lambda: _pack(rasters, folder, progress))
+                doubter = (start.path or folder.model) if parts.refines and aoi is None else None
+                world.from_main(lambda: _pack(rasters, parts, doubter, folder, str(world.device), progress))
             if pack_only:
                 trainer.save()
                 return folder.model
@@ -150,13 +157,20 @@ def train(
             trainer.fit(crop_sampler(open_pack(folder.pack), resolved), progress and world.is_main)
         if world.is_main:
             shutil.rmtree(folder.pack, ignore_errors=True)
-            whole_scenes, fit_px = labels is None or aoi is not None, resolved.crop if resolved.fit else None
+            whole_scenes = labels is None or aoi is not None or parts.training[0].reviewed
+            fit_px = resolved.crop if resolved.fit else None
             validate(folder, validation, whole_scenes, fit_px, str(world.device), progress)
     return folder.model
 
 
-def _pack(rasters: RasterScenes, folder: RunFolder, progress: bool) -> None:
+def _pack(
+    rasters: RasterScenes, parts: TrainingData, doubter: Path | None, folder: RunFolder, device: str, progress: bool
+) -> None:
+    """`doubter` is the model whose boxes were reviewed, if the objects that it missed may be unlabelled."""
     scenes, settings = rasters.scenes, rasters.settings
+    if doubter:
+        datasets = [review.with_doubtful_boxes(dataset, doubter, device, progress) for dataset in parts.training]
+        scenes = RasterScenes(datasets, parts.classes, settings).scenes
     if settings.learn_angles:
         # A short run gets a short lesson: a tenth of its time, or a tenth of a second for each of its steps.
         scenes = orient_labels(scenes, settings.seed, (settings.seconds or settings.steps or 0) / 10)

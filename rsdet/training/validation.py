@@ -61,6 +61,7 @@ def validate(
         )
     min_score, class_min_scores = choose_thresholds(scores, whole_scenes)
     calibration = fit_calibration(pooled, str(pipeline), "validation scenes", model.name, pipeline.members[0].weights)
+    class_min_scores = info.class_min_scores | class_min_scores  # a refined model's other classes keep theirs
     info = replace(info, calibration=calibration, min_score=min_score, class_min_scores=class_min_scores)
     if not calibration:
         log.warning("The model is not calibrated: validation gave under %d detections.", FEWEST_DETECTIONS)

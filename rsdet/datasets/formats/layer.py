@@ -20,6 +20,7 @@ from rsdet.datasets.layers import (
     neighbourhood,
     read_layer,
     to_raster_pixels,
+    verdicts,
 )
 from rsdet.datasets.rasters import raster_files_of, unlabelled_scenes
 from rsdet.errors import LabelError
@@ -103,6 +104,7 @@ def read(rasters: dict[str, str], labels: LayerLike, class_field: str | None, ao
         # A class whose every box was rejected is labelled too: it is known to be absent.
         sorted(set(names[on_a_raster]) - {""}, key=str.casefold) if rejected.any() else [],
         skipped=skipped,
+        reviewed=column(layer, "score") is not None and bool((verdicts(layer) != "").any()),
         # Boxes along the layer's own axes are upright, though a reprojection turns them a little.
         upright=bool((shapely.area(shapes[usable]) > 0.995 * shapely.area(shapely.envelope(shapes[usable]))).all()),
         files=[*filter(None, map(layer_file, (labels, aoi))), *raster_files_of(rasters)],

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import compress
 from typing import Self
 
@@ -20,12 +21,15 @@ from rsdet.training.config.settings import TrainingSettings
 
 log = logging.getLogger(__name__)
 
+_REVIEWED_MARGIN_PX = 256  # a model has searched the ground around its boxes
+
 
 @dataclass(frozen=True)
 class TrainingData:
     training: list[Dataset]
     validation: list[Dataset]
     classes: ClassList
+    refines: bool  # the labels are reviewed boxes, all of classes that the starting model knows
 
     @classmethod
     def load(
@@ -35,13 +39,17 @@ class TrainingData:
         wanted: Sequence[str] | None,
         settings: TrainingSettings,
         seen: Sequence[SceneRecord],
+        known: Sequence[str],
     ) -> Self:
-        """`seen` is what the starting model was trained on."""
+        """`seen` is what the starting model was trained on, and `known` are its classes."""
         datasets = source.load(data, ("train", "trainval"))
+        if refines := all(one.reviewed and all(name in ClassList(known) for name in one.classes) for one in datasets):
+            datasets = [replace(dataset, classes=list(known)) for dataset in datasets]
         classes = _classes(datasets, wanted)
         if source.is_layer and source.aoi is None:
             log.info("Without --aoi, only the ground near the labels is used.")
-            datasets = [replace(dataset, scenes=[*map(near_its_labels, dataset.scenes)]) for dataset in datasets]
+            near = partial(near_its_labels, margin_px=_REVIEWED_MARGIN_PX) if datasets[0].reviewed else near_its_labels
+            datasets = [replace(dataset, scenes=[*map(near, dataset.scenes)]) for dataset in datasets]
         training, validation = [], list[Dataset]()
         for path, dataset in zip(data, datasets, strict=False):
             # A test split is never used, nor a val split that is part of a benchmark's trainval.
@@ -51,7 +59,7 @@ class TrainingData:
             kept, held_out = _hold_out_unseen(dataset, 0 if stated else settings.val, settings.seed, seen)
             training.append(kept)
             validation += filter(None, [stated or held_out])
-        return cls(training, validation, classes)
+        return cls(training, validation, classes, refines)
 
     def unseen_by(self, records: Sequence[SceneRecord]) -> list[Dataset]:
         """The validation data, less what a model or its start was trained on."""
@@ -92,7 +100,7 @@ def _classes(datasets: Sequence[Dataset], wanted: Sequence[str] | None) -> Class
             )
     present = ClassList(name for dataset in datasets for scene in dataset.scenes for name in scene.classes)
     for dataset in datasets:  # a class whose boxes were all rejected must stay, so that they can be unlearnt
-        for name in dataset.classes if any(len(scene.negatives) for scene in dataset.scenes) else ():
+        for name in dataset.classes if dataset.reviewed or any(len(one.negatives) for one in dataset.scenes) else ():
             present.add(name)
     for name in wanted or ():
         if name not in present:
