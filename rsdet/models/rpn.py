@@ -57,7 +57,7 @@ class OrientedRpn(ProposalNetwork):
 
     def outputs_at(self, maps: Sequence[Tensor], image: Tensor, anchor: Tensor) -> tuple[Tensor, Tensor]:
         """Logits and deltas of single anchors, from the patches under them."""
-        cell, aspect, side = anchor // len(ASPECTS), anchor % len(ASPECTS), self.conv.kernel_size[0]
+        cell, aspect, side = anchor // len(ASPECTS), anchor % len(ASPECTS), self.conv.weight.shape[2]
         taps = torch.arange(side, device=anchor.device) - side // 2
         patches, order = [], []
         for feature_map in maps:

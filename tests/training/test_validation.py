@@ -7,7 +7,7 @@ import geopandas
 import numpy as np
 import pytest
 import shapely
-from helpers import UTM, BlobDetector, planted, polygon, scattered, write_dota, write_raster
+from helpers import EXAMPLES, UTM, BlobDetector, planted, polygon, scattered, write_dota, write_raster
 from rasterio import Affine
 
 import rsdet
@@ -19,6 +19,8 @@ from rsdet.errors import LabelError, SettingsError, TrainingError
 from rsdet.imagery.discovery import find_rasters
 from rsdet.imagery.scene import Scene
 from rsdet.training import trainer as loop
+from rsdet.training.artifacts.folder import RunFolder
+from rsdet.training.data.pack import open_pack
 
 QUICK = {"crop": 64, "batch": 2, "steps": 1}
 
@@ -189,3 +191,28 @@ def test_eval_scores_a_partly_labelled_training_raster_as_validation_did(tmp_pat
     detector.info = load_model(rsdet.train(scene, tmp_path / "run", labels=labels, **QUICK)).info
     scores = rsdet.eval(scene, labels=labels, model=detector)["classes"]["target"]
     assert (scores["objects"], scores["detections"]) == (3, 3)
+
+
+def test_a_review_refines_the_model_and_leaves_unjudged_boxes_alone(tmp_path):
+    scene, start = EXAMPLES / "harbour.tif", load_model().info
+    boxes = rsdet.detect(scene, classes=["ship"])
+    boxes["review"] = np.where(np.arange(len(boxes)) < 3, "rejected", None)
+    rsdet.train(scene, tmp_path / "run", labels=boxes, pack_only=True, val=0, **QUICK)
+
+    settings, info = RunFolder(tmp_path / "run").read_settings()
+    assert settings.learning_rate < 1e-3 and info.classes == start.classes
+    assert (info.gsd_range_m, info.class_min_scores) == (start.gsd_range_m, start.class_min_scores)
+    (packed,) = open_pack(tmp_path / "run/pack")
+    assert len(packed.targets.boxes) == len(boxes) - 3 and len(packed.negatives) == 3
+    # The reviewer saw only ships, so the cars are no background. The rejected boxes are.
+    doubtful = shapely.union_all([polygon(*box) for box in packed.targets.ignore_boxes.tolist()])
+    with Scene(str(scene)) as raster:
+        cars = geopandas.read_file(EXAMPLES / "harbour.geojson").query("`class` == 'small-vehicle'").to_crs(boxes.crs)
+        centres = raster.ground.to_pixels(shapely.get_coordinates(cars.centroid))
+    near = centres[packed.read(0, 0, packed.width, packed.height).any(2)[*centres.astype(int).T[::-1]]]
+    assert len(near) > 10 and shapely.contains_xy(doubtful, *near.T).mean() > 0.9
+    same_place = np.linalg.norm(packed.negatives[:, None] - packed.targets.ignore_boxes[:, :3].numpy(), axis=2) < 3
+    assert not same_place.any()
+
+    rsdet.train(scene, tmp_path / "run", labels=boxes, resume=True, val=0, **QUICK)
+    assert load_model(tmp_path / "run").info.classes == start.classes
