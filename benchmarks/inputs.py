@@ -24,8 +24,8 @@ def seeded_model(name, folder):
     return load_model(folder / "seeded.pth")
 
 
-def tile_of(name, folder):
-    pixels = cv2.imread(str(DOTA / f"images/{name}.webp"))[:1024, :1024]
+def tile_of(name, folder, split="train"):
+    pixels = cv2.imread(str(DOTA.with_name(split) / f"images/{name}.webp"))[:1024, :1024]
     assert pixels.shape == (1024, 1024, 3)
     cv2.imwrite(str(folder / f"{name}.png"), pixels)
     return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB), folder / f"{name}.png"

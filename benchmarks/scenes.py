@@ -3,12 +3,28 @@
 from functools import partial
 from time import perf_counter
 
-from inputs import seeded_model, write_chips, write_scene
-from measure import HERE, RSDET, command, peer_python
+from inputs import seeded_model, tile_of, write_chips, write_scene
+from measure import HERE, RSDET, command, in_turns, peer_python, seconds
+from tiles import AUTHORS_TIME, mmrotate
 
 import rsdet
 from rsdet.checkpoints.store import load_model
 from rsdet.detection.predictor import Predictor
+from rsdet.imagery.tiles import tile_starts
+
+
+def papers_scene(folder):
+    """The authors' code would run each of its tiles in the time of one, and its splitting and merging are left out."""
+    side, (_, tile) = 4000, tile_of("P0706", folder)
+    scene, tiles = write_scene(folder / "scene.tif", side, side), len(tile_starts(side, 1024, 200)) ** 2
+    with mmrotate(folder, tile) as run:
+        for name, multiple in AUTHORS_TIME.items():
+            model = Predictor(seeded_model(name, folder))
+            rsdet.detect(tile, model=model)
+            before = in_turns({"peer": run}, rounds=2, warm_up=1)["peer"]
+            ours = seconds(rsdet.detect, scene, model=model)
+            theirs = multiple * tiles * (before + run()) / 2
+            print(f"{name} in {model.precision}: {ours:.1f} s; the authors' {theirs:.0f} s; {theirs / ours:.2f}x")
 
 
 def sahi(folder):

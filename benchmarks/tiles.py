@@ -1,5 +1,6 @@
 """One 1024-pixel tile, from pixels to boxes, and one training step."""
 
+import itertools
 import json
 import os
 import time
@@ -8,7 +9,7 @@ from functools import partial
 
 import numpy as np
 from inputs import DOTA, seeded_model, seeded_weights, tile_of
-from measure import RSDET, command, in_turns, peer, seconds
+from measure import RSDET, command, in_turns, peer, peer_python, seconds
 
 from rsdet.checkpoints.store import load_model
 from rsdet.detection.execution.local import local_executor
@@ -18,6 +19,7 @@ from rsdet.detection.tta import TTAEnsemble
 # The papers' code is on no registry. These are its times, as multiples of mmrotate's Oriented R-CNN R50.
 AUTHORS_TIME = {"strip-rcnn-s": 1.55, "ha-rdet-r50": 2.1}
 AUTHORS_STEP_CPU_TIME, AUTHORS_STEP_MB = 16.6 / 3.2, 5600
+YOLO_FORMS = ("pytorch", "onnx", "openvino")
 
 
 def in_a_scene(predictor, pixels, min_score, tiles):
@@ -45,7 +47,7 @@ def papers(folder):
             runs[name, predictor.precision, "in a scene"] = partial(in_a_scene, predictor, pixels, 0.05, 2)
     with ExitStack() as stack:
         peers = {"mmrotate": stack.enter_context(mmrotate(folder, path))}
-        for form in ("pytorch", "onnx", "openvino"):
+        for form in YOLO_FORMS:
             peers[form] = stack.enter_context(peer("YOLO_PYTHON", "peer_yolo.py", "x", path, form))
         for run in peers.values():
             run()
@@ -59,18 +61,26 @@ def papers(folder):
 
 def bundled(folder):
     predictor = Predictor(load_model(), "cpu")
-    tiles = {"marina": tile_of("P0706", folder), "suburb": tile_of("P0018", folder)}
+    tiles = {
+        "marina": tile_of("P0706", folder),
+        "crowded, unseen": tile_of("P0262__1__0___0", folder, "val"),
+        "suburb": tile_of("P0018", folder),
+    }
     runs = {f"{name}, alone": partial(seconds, predictor, pixels, 0.1) for name, (pixels, _) in tiles.items()}
     runs |= {
         f"{name}, in a scene": partial(in_a_scene, predictor, pixels, 0.1, 4) for name, (pixels, _) in tiles.items()
     }
     with ExitStack() as stack:
         yolo = partial(peer, "YOLO_PYTHON", "peer_yolo.py")
-        peers = {size: stack.enter_context(yolo(size, tiles["marina"][1], "pytorch")) for size in "sn"}
-        times = in_turns(peers | runs, rounds=5, warm_up=1)
-    print(f"YOLO26s-obb {times['s']:.3f} s; YOLO26n-obb {times['n']:.3f} s")
+        peers = {}
+        for size, form in itertools.product("sn", YOLO_FORMS):
+            peers[size, form] = stack.enter_context(yolo(size, tiles["marina"][1], form))
+            peers[size, form]()  # one export at a time, as they share their files
+        times = in_turns(peers | runs, rounds=7, warm_up=1)
+    print("; ".join(f"YOLO26{size}-obb in {form} {times[size, form]:.3f} s" for size, form in peers))
+    small, nano = (min(times[size, form] for form in YOLO_FORMS) for size in "sn")
     for name in runs:
-        print(f"{name}: {times[name]:.3f} s, {times['s'] / times[name]:.2f}x and {times['n'] / times[name]:.2f}x")
+        print(f"{name}: {times[name]:.3f} s, {small / times[name]:.2f}x and {nano / times[name]:.2f}x their fastest")
 
 
 def training_step(folder):
@@ -86,6 +96,25 @@ def training_step(folder):
         theirs = AUTHORS_STEP_CPU_TIME * in_turns({"peer": run}, rounds=3, warm_up=1)["peer"]
     print(f"Strip R-CNN-S: {ours:.1f} CPU s and {peak:.0f} MB; the authors' {theirs:.1f} s and {AUTHORS_STEP_MB} MB")
     print(f"{theirs / ours:.2f}x; waiting for data {max(row['data_wait_share'] for row in rows):.1%} at most")
+
+
+def training_rate(folder):
+    """rsdet 0.2.0's trainer and this one, on 0.2.0's architecture and on this release's, with one thread each."""
+    environment, steps = os.environ | {"OMP_NUM_THREADS": "1"}, 60
+    release = [peer_python("RSDET_020_PYTHON"), "-I", "-m", "rsdet"]
+    rates = {}
+    for name, program, model in (
+        ("0.2.0", release, "strip-rcnn-n"),
+        ("the same model", RSDET, "strip-rcnn-n-v1"),
+        ("today's model", RSDET, "strip-rcnn-n"),
+    ):
+        run = folder / str(len(rates))
+        flags = ("--model", model, "--from", "scratch", "--steps", steps, "--val", 0, "--out", run)
+        command(*program, "train", DOTA, *flags, environment=environment)
+        rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+        first, last = rows[len(rows) // 3], rows[-1]
+        rates[name] = 8 * (last["step"] - first["step"]) / (last["seconds"] - first["seconds"])
+        print(f"{name}: {rates[name]:.1f} crops a second, {rates[name] / rates['0.2.0']:.2f}x", flush=True)
 
 
 def crowded_training(folder):
