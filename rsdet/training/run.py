@@ -22,6 +22,7 @@ from rsdet.errors import LabelError, SettingsError, TrainingError
 from rsdet.support.files import PathLike, as_list, check_outputs, staged
 from rsdet.support.image_ops import channels_for
 from rsdet.support.redaction import display_name
+from rsdet.support.wording import counted
 from rsdet.training import review
 from rsdet.training.artifacts.areas import show_areas
 from rsdet.training.artifacts.folder import RunFolder
@@ -248,5 +249,5 @@ def _report(parts: TrainingData, rasters: RasterScenes, validation: Sequence[Dat
     log.info("%s", rasters)
     held_out = sum(len(dataset.scenes) for dataset in validation)
     objects = sum(len(scene.targets.labels) for scene in rasters.scenes)
-    counts = f"{len(rasters.scenes):,}", f"{objects:,}", f"{held_out:,}" if held_out else "none"
-    log.info("Training on %s scenes with %s objects; validating on %s.", *counts)
+    counts = counted(len(rasters.scenes), "scene"), counted(objects, "object"), f"{held_out:,}" if held_out else "none"
+    log.info("Training on %s with %s; validating on %s.", *counts)

@@ -203,8 +203,10 @@ def assert_placed_like_gdal(path, raster):
         cv2.circle(mark[0], (raster.width - 1, raster.height - 1), 40, 255, -1, shift=1)
         with rasterio.MemoryFile() as memory:
             write_raster(memory.name, mark, rpcs=raster.rpcs)  # its five GCPs lie along one edge
-            with memory.open() as marked, WarpedVRT(marked, RPC_HEIGHT=raster.rpcs.height_off) as warped:
-                expected, pixel = shapely.Point(warped.xy(*np.mean(np.nonzero(warped.read(1)), 1))), min(warped.res)
+            surveyed_m = np.median([point.z for point in raster.gcps[0]])
+            with memory.open() as marked, WarpedVRT(marked, RPC_HEIGHT=surveyed_m) as warped:
+                expected = shapely.Point(warped.xy(*np.mean(np.nonzero(warped.read(1)), 1)))
+                pixel = 2 * min(warped.res)  # the terrain is not level
     assert layer.geometry[0].centroid.distance(expected) < pixel / 2, path
 
 

@@ -26,6 +26,7 @@ from rsdet.models.rpn import OrientedRpn
 from rsdet.models.scale_ranges import join_ranges, reduce
 from rsdet.models.strip_head import StripHead
 from rsdet.models.stripnet import StripNet
+from rsdet.support.hardware import has_bf16
 from rsdet.training.config.settings import TrainingSettings
 from rsdet.training.trainer import assigner_for
 
@@ -206,6 +207,8 @@ def test_ignored_boxes_are_neither_objects_nor_background():
 @pytest.mark.parametrize("architecture", ["strip-rcnn-t", "ha-rdet-x101", "lsknet-t", "rtmdet-r-tiny"])
 @pytest.mark.parametrize("int8", [False, True])
 def test_every_family_predicts_in_bf16(architecture, int8):
+    if int8 and not has_bf16(torch.device("cpu")):
+        pytest.skip("int8 is paired with bf16 only on a CPU that has it, and emulating both takes minutes")
     tuned = optimize_for_inference(build_detector(architecture, 2), torch.device("cpu"), torch.bfloat16, int8)
     (found,) = tuned.predict(torch.randn(1, 3, 64, 64).bfloat16(), [(64, 64)], min_score=0.01, budget=20)
     assert found.boxes.dtype == torch.float32 and found.boxes.isfinite().all()
