@@ -52,3 +52,5 @@ if __name__ == "__main__":
         fit(**vars(parser.parse_args()))
     except RsdetError as error:
         sys.exit(str(error))
+    except KeyboardInterrupt:  # the trainer has saved, and said so
+        sys.exit(130)
