@@ -265,12 +265,13 @@ class InferencePipeline:
 
 
 def _plausible(objects: Detections, info: ModelInfo, gsd_m: float | None) -> torch.Tensor:
-    """Whether each box has a length that its class can have."""
+    """Whether each box has an area, and a length that its class can have."""
+    has_area = objects.boxes[:, 2:4].amin(1) > 0
     if not gsd_m or not info.class_lengths_m:
-        return torch.ones(len(objects), dtype=torch.bool)
+        return has_area
     limits = torch.tensor([info.class_lengths_m.get(name, (0, math.inf)) for name in info.classes])[objects.labels]
     lengths_m = objects.boxes[:, 2:4].amax(1) * gsd_m
-    return (limits[:, 0] <= lengths_m) & (lengths_m <= limits[:, 1])
+    return has_area & (limits[:, 0] <= lengths_m) & (lengths_m <= limits[:, 1])
 
 
 def _sha256(path: Path) -> str:

@@ -23,6 +23,8 @@ _NEAR_OBJECT_IOU = 0.15
 # Promising proposals are mostly near-copies, on any level, and thinning them halves a marina's time.
 _THINNING_IOU = 0.7
 _LOWEST_PEAK = 0.2
+# Its share on each level. Long objects fit their anchors loosely and rate lower, while weak fine peaks are clutter.
+_PEAK_SHARES = (1.1, 0.9, 0.6, 0.6, 0.6)
 # How far a RoI's log odds of being an object move for each e-fold of objectness away from the usual.
 _PRIOR_WEIGHT, _USUAL_OBJECTNESS = 3, 0.35
 
@@ -100,7 +102,8 @@ class ProposalNetwork(nn.Module):
         """The best `budget` boxes of each image of the batch, best first. `sizes` is (B, 2)."""
         candidates, groups = [], len(sizes) * len(levels)
         for number, (anchors, logits, deltas, source) in enumerate(levels):
-            image, anchor = self._promising(logits, source, budget, min_objectness)
+            lowest = min_objectness * _PEAK_SHARES[number] if self.peaks_only else min_objectness
+            image, anchor = self._promising(logits, source, budget, lowest)
             group = image * len(levels) + number
             candidates.append((anchors[image, anchor], deltas[image, anchor], logits[image, anchor], image, group))
         anchors, deltas, logits, image, group = (torch.cat(column) for column in zip(*candidates, strict=True))

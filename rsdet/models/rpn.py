@@ -14,6 +14,7 @@ from rsdet.models.proposals import LevelOutput, ProposalNetwork, grid_anchors, s
 
 ASPECTS = (0.5, 1.0, 2.0)
 _DELTAS = 6
+_THINNEST = 12  # length over width
 
 
 class OrientedRpn(ProposalNetwork):
@@ -44,7 +45,10 @@ class OrientedRpn(ProposalNetwork):
         return levels
 
     def decode(self, anchors: Tensor, deltas: Tensor, sizes: Tensor) -> Tensor:
-        return self.coder.decode(anchors, deltas)
+        boxes = self.coder.decode(anchors, deltas)
+        if self.rates_fit:  # offsets that overshoot flatten a slanted box, and the head cannot widen a line
+            boxes = torch.column_stack([boxes[:, :3], boxes[:, 3].maximum(boxes[:, 2] / _THINNEST), boxes[:, 4]])
+        return boxes
 
     def losses(
         self, levels: Sequence[LevelOutput], sizes: Sequence[Size], targets: Sequence[Targets], assigner: AssignerConfig

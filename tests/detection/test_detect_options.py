@@ -195,3 +195,12 @@ def test_each_scene_has_a_preview_with_a_plain_name(tmp_path):
         sheet(tmp_path / year / "port.tif", column)
     rsdet.detect(tmp_path, model=BlobDetector(), preview=tmp_path / "both.png")
     assert sorted(path.name for path in tmp_path.glob("*.png")) == ["both-2023-port.tif.png", "both-2024-port.tif.png"]
+
+
+def test_a_box_without_an_area_is_no_object(tmp_path):
+    class WithALine(BlobDetector):
+        def __call__(self, pixels, min_score):
+            return detections([[30, 30, 20, 0, 0.5, 0.9, 0], [70, 70, 20, 8, 0.5, 0.8, 0]])
+
+    found = rsdet.detect(write_raster(tmp_path / "a.tif", planted(100, 100, []), **UTM), model=WithALine())
+    assert found.width_m.tolist() == pytest.approx([2], abs=0.01)

@@ -10,6 +10,7 @@ from rsdet.models.assignment.targets import IGNORED, AssignerConfig, Targets
 from rsdet.models.assignment.task_aligned import BatchTargets, assign
 from rsdet.models.ops.cpu_layers import DepthwiseConv
 from rsdet.models.proposals import LevelOutput
+from rsdet.models.rpn import OrientedRpn
 
 
 def spaced_targets(rng, count, ignored=0):
@@ -82,3 +83,11 @@ def test_depthwise_gradients_are_pytorchs(kernel, stride, size):
     outputs = conv(x), F.conv2d(*inputs, stride, conv.padding, groups=6)
     ours, theirs = (torch.autograd.grad(output.square().sum(), inputs) for output in outputs)
     torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-4)
+
+
+def test_offsets_that_overshoot_still_give_a_proposal_with_a_width():
+    rpn = OrientedRpn(8)
+    anchors, deltas = torch.tensor([[0.0, 0, 100, 100]]), torch.tensor([[0, 0, 0, 0, 1.2, -1.2]])
+    assert rpn.decode(anchors, deltas, None)[0, 3] < 1e-3  # as in the papers
+    rpn.keep_to_peaks()
+    assert rpn.decode(anchors, deltas, None)[0, 2:4].tolist() == pytest.approx([141.4, 11.8], abs=0.1)
