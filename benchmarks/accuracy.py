@@ -16,8 +16,8 @@ from rsdet.support.hardware import prepare_cpu
 COARSE_M = 0.6
 
 
-def show(data, model):
-    scores = rsdet.eval(data, model=model)
+def show(data, model, **options):
+    scores = rsdet.eval(data, model=model, **options)
     classes = ", ".join(f"{name} {100 * row['ap']:.1f} ({row['objects']})" for name, row in scores["classes"].items())
     small = scores["by_size_px"]["0-16"]["map"] or np.nan
     print(f"{data}: mAP50 {100 * scores['map']:.1f}, under 16 pixels {100 * small:.1f}; {classes}", flush=True)
@@ -58,8 +58,24 @@ def coarse_cars(corpus, model):
     print(f"{counted} cars counted, of {cars.count('0')} labelled, or {len(cars)} with the difficult ones")
 
 
+def radar(corpus, model):
+    """SSDD's test images overlap its training images, so the whole split is scored beside its unseen ground."""
+    model, test = model or "strip-rcnn-n-sar", corpus / "ssdd/test"
+    show(test, model)
+    show(test, model, include_trained=True)
+    forms = {"16-bit": lambda grey: grey.astype(np.uint16) * 37, "decibels": lambda grey: 20 * np.log10(grey / 255)}
+    for name, encode in forms.items():
+        with tempfile.TemporaryDirectory(name) as folder:
+            (test / "labelTxt").copy_into(folder)
+            Path(folder, "images").mkdir()
+            for path in (test / "images").iterdir():
+                grey = cv2.imread(path, cv2.IMREAD_GRAYSCALE).clip(1).astype(np.float32)
+                cv2.imwrite(Path(folder, f"images/{path.stem}.tif"), encode(grey))
+            show(folder, model, include_trained=True)
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (isaid, aerial, town, coarse_cars)}
+    parts = {part.__name__: part for part in (isaid, aerial, town, coarse_cars, radar)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
     parser.add_argument("names", nargs="*", choices=parts)

@@ -4,7 +4,7 @@ import numpy as np
 
 from rsdet.evaluation.metrics import HIT, IGNORED, Scores
 
-_LOWEST, _HIGHEST = 0.2, 0.9
+_LOWEST, _HIGHEST = 0.2, 0.95
 _TRUSTED_OBJECTS = 30  # with this many, a class's own threshold counts as much as the shared one
 _MISSED_SHARE, _BELOW_HITS = 0.05, 0.7
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import rasterio
 import shapely
-from helpers import EXAMPLES, assert_one_sentence, iou, write_raster
+from helpers import EXAMPLES, assert_one_sentence, iou, planted, polygon, write_raster
 from rasterio import Affine
 from rasterio.warp import Resampling, calculate_default_transform, reproject
 
@@ -113,3 +113,21 @@ def test_coarse_rasters_get_one_sentence(cli, shared, tmp_path, name):
     assert_one_sentence(
         cli("detect", shared / "data/rasters/awkward" / name, "--out", tmp_path / "a.gpkg"), name, "too coarse", "--gsd"
     )
+
+
+@pytest.mark.parametrize("form", ["8-bit", "16-bit", "decibels"])
+def test_the_radar_model_finds_ships_in_speckle_in_any_encoding(tmp_path, form):
+    boxes = [(70 + 110 * (number % 3), 80 + 130 * (number // 3), 44, 11, number / 2) for number in range(6)]
+    rng = np.random.default_rng(0)
+    looks = rng.gamma(3, 1 / 3, (1, 300, 380))
+    amplitude = (0.9 * planted(300, 380, boxes, background=22)[:1] * np.sqrt(looks)).astype(np.float32)
+    values = {
+        "8-bit": amplitude.clip(1, 255).astype(np.uint8),
+        "16-bit": (amplitude * 37).astype(np.uint16),
+        "decibels": 20 * np.log10(amplitude / 255),
+    }[form]
+    grid = Affine(3, 0, 500_000, 0, -3, 5_000_000)
+    found = rsdet.detect(write_raster(tmp_path / "a.tif", values, crs=32631, transform=grid), model="strip-rcnn-n-sar")
+    shapes = [shapely.affinity.affine_transform(polygon(*box), grid.to_shapely()) for box in boxes]
+    ships = geopandas.GeoDataFrame({"class": "ship", "geometry": shapes}, crs=32631)
+    assert len(found) == 6 and share_found(ships, found) == 1
