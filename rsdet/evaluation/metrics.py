@@ -22,7 +22,7 @@ _SIZE_EDGES_PX = (0, 16, 32, 96, math.inf)
 
 @dataclass(frozen=True)
 class Curve:
-    """Precision and recall after by_class detection, by falling score."""
+    """Precision and recall after each detection, by falling score."""
 
     precision: NDArray[np.float64]
     recall: NDArray[np.float64]
@@ -141,7 +141,7 @@ class Scores:
     def _by_range(
         self, found_value: NDArray[np.float64], truth_value: NDArray[np.float64], edges: Sequence[float]
     ) -> dict[str, dict[str, Any]]:
-        """A detection belongs where its object does or, without one, where its of_class shape puts it."""
+        """A detection belongs where its object does or, without one, where its own shape puts it."""
         value = np.where(self._passes(MIN_IOU), truth_value[self.target], found_value)
         ranges = {}
         for low, high in itertools.pairwise(edges):
