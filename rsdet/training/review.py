@@ -36,15 +36,15 @@ def refining_settings(settings: TrainingSettings, start: ModelInfo, asked: Mappi
 
 def refining_info(info: ModelInfo, start: ModelInfo) -> ModelInfo:
     """One town's boxes say less about sizes and thresholds than all that the starting model has seen."""
-    thresholds, lengths = (
-        {name: value for name, value in by_class.items() if name in info.classes}
-        for by_class in (start.class_min_scores, start.class_lengths_m)
-    )
+
+    def kept[Value](by_class: dict[str, Value]) -> dict[str, Value]:
+        return {name: value for name, value in by_class.items() if name in info.classes}
+
     return replace(
         info,
         min_score=start.min_score,
-        class_min_scores=thresholds,
-        class_lengths_m=lengths | info.class_lengths_m,
+        class_min_scores=kept(start.class_min_scores),
+        class_lengths_m=kept(start.class_lengths_m) | info.class_lengths_m,
         crop_px=start.crop_px or info.crop_px,
     )
 
