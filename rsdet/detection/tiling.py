@@ -1,6 +1,5 @@
 """One scene at one scale: its tiles, and their boxes merged into objects."""
 
-import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -34,7 +33,7 @@ class TiledScene:
             self.tiles = self._tiles_within(0, 0, view.width, view.height)
         else:  # an object centred in the area may run on into a tile that does not touch it
             shapely.prepare(self.area)
-            self.tiles = self._tiles_touching(self.area.buffer(overlap_px, quad_segs=2))
+            self.tiles = self._tiles_near(self.area, overlap_px)
 
     @property
     def covers_scene(self) -> bool:
@@ -49,7 +48,7 @@ class TiledScene:
         reaches = shapely.buffer(shapes[shapely.intersects(self.area, shapes)], self.overlap_px / 4, quad_segs=1)
         read = shapely.union_all([shapely.box(*tile.bounds) for tile in self.finished])
         unread = shapely.intersection(shapely.union_all(reaches), shapely.box(0, 0, self.view.width, self.view.height))
-        return [tile for tile in self._tiles_touching(unread - read) if tile not in self.finished]
+        return [tile for tile in self._tiles_near(unread - read, 0) if tile not in self.finished]
 
     def read(self, tile: Tile) -> Pixels | None:
         """None where there is nothing to see."""
@@ -75,13 +74,14 @@ class TiledScene:
         pooled = replace(pooled, boxes=pooled.boxes + torch.nn.functional.pad(frames[tile_of, :2], (0, 3)))
         return merge_tiles(pooled, tile_of, frames, self.overlap_px, (self.view.width, self.view.height))
 
-    def _tiles_touching(self, shape: shapely.Geometry) -> list[Tile]:
+    def _tiles_near(self, shape: shapely.Geometry, distance_px: int) -> list[Tile]:
+        """Part by part: growing a shape of thousands of parts takes time as the square of their number."""
         if shape.is_empty:
             return []
-        shapely.prepare(shape)
-        tiles = self._tiles_within(*shape.bounds)
-        touching = shapely.intersects(shape, shapely.box(*np.reshape([tile.bounds for tile in tiles], (-1, 4)).T))
-        return list(itertools.compress(tiles, touching))
+        tiles = self._tiles_within(*np.add(shape.bounds, np.array([-1, -1, 1, 1]) * distance_px))
+        frames = shapely.STRtree(shapely.box(*np.reshape([tile.bounds for tile in tiles], (-1, 4)).T))
+        near = frames.query(shapely.get_parts(shape), "dwithin", distance_px)[1]
+        return [tiles[number] for number in np.unique(near)]
 
     def _tiles_within(self, left: float, top: float, right: float, bottom: float) -> list[Tile]:
         columns, rows = (

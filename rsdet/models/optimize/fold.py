@@ -26,7 +26,8 @@ def optimize_for_inference(detector: Network, device: torch.device, dtype: torch
     # Without VNNI, integers are only twice as fast as floats, and Winograd's method gains more.
     onednn = device.type == "cpu" and has_onednn(dtype)
     if onednn and dtype == torch.float32 and not (int8 and has_vnni()):
-        use_winograd(tuned, WinogradConv, narrowest=128)
+        # With AVX-512, products are so cheap that a narrow layer's transforms cost more than they save.
+        use_winograd(tuned, WinogradConv, narrowest=128 if torch.cpu.get_capabilities().get("avx512_f") else 64)
     if int8:
         use_int8(tuned, dtype)
     tuned.to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
