@@ -47,7 +47,7 @@ def data(tmp_path):
 
 
 def test_a_new_class_is_learnt_and_training_scenes_are_kept_out_of_the_score(cli, data, tmp_path):
-    code, out, _ = cli("train", data, "--out", tmp_path / "run", "--steps", 100, "--crop", 128, "--batch", 4)
+    code, out, _ = cli("train", data, "--out", tmp_path / "run", "--steps", 160, "--crop", 128, "--batch", 2)
     assert code == 0 and "model.safetensors" in out and "bright bar" in out and "Validation mAP50" in out
     info = load_model(tmp_path / "run").info
     assert info.classes == ("bright bar",) and "research" in info.terms

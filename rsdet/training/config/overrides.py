@@ -1,8 +1,10 @@
 """Settings from their sources: the defaults, then a recipe, then a file, then flags."""
 
+import math
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -33,8 +35,13 @@ def gather(file: PathLike | None, flags: Mapping[str, Any]) -> dict[str, Any]:
 
 def resolve(asked: Mapping[str, Any], architecture: str) -> TrainingSettings:
     record, recipe = ARCHITECTURES[architecture], asked.get("recipe")
-    base = recipe_settings(recipe, record.recipe_family) if recipe else {"learning_rate": record.learning_rate}
-    return _typed(_overlaid(base, asked) | {"architecture": architecture})
+    base = recipe_settings(recipe, record.recipe_family) if recipe else {}
+    settings = _typed(_overlaid(base, asked) | {"architecture": architecture})
+    if recipe or "learning_rate" in asked:
+        return settings
+    # At the full rate, the noise of a small batch makes a short run lose objects that it had found.
+    share = min(math.sqrt(settings.batch / TrainingSettings.batch), 1)
+    return replace(settings, learning_rate=record.learning_rate * share)
 
 
 def _typed(values: Mapping[str, Any]) -> TrainingSettings:
