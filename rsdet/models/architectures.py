@@ -30,7 +30,7 @@ Network = Detector | Rtmdet
 
 def strip_rcnn_n(classes: int) -> Detector:
     neck, rpn = ContextPyramid(mobilenet.WIDTHS, 64), OrientedRpn(64, kernel=1, anchor_scale=4, min_objectness=0.2)
-    return Detector(backbone=mobilenet.MobileNet(), neck=neck, rpn=rpn, head=StripHead(64, 256, classes, strip_taps=7))
+    return Detector(backbone=mobilenet.MobileNet(), neck=neck, rpn=rpn, head=StripHead(64, 256, classes, light=True))
 
 
 def strip_rcnn_n_v1(classes: int) -> Detector:

@@ -19,7 +19,7 @@ REFINING_CODER = RotatedCoder((0.05, 0.05, 0.1, 0.1, 0.5))
 
 class UprightHead(TwoLayerHead):
     def pool(self, maps: Sequence[Tensor], rois: Tensor, image: Tensor) -> Tensor:
-        return pool_pyramid(maps, rois, image, adaptive=True)
+        return pool_pyramid(maps, rois, image, self.bins, adaptive=True)
 
     def as_rois(self, boxes: Tensor) -> Tensor:
         return upright(hulls(boxes))

@@ -31,21 +31,21 @@ class SampledRois(NamedTuple):
 class RoiHead(nn.Module):
     """Classifies RoIs and, as a separate step, refines their boxes. The background is the last class."""
 
-    def __init__(self, width: int, hidden: int, classes: int, coder: RotatedCoder) -> None:
+    def __init__(self, width: int, hidden: int, classes: int, coder: RotatedCoder, bins: int = BINS) -> None:
         super().__init__()
-        self.class_layers = two_layers(width, hidden)
+        self.class_layers = two_layers(width * bins**2, hidden)
         self.class_logits = linear(hidden, classes + 1)
-        self.coder = coder
+        self.coder, self.bins = coder, bins
 
     def pool(self, maps: Sequence[Tensor], rois: Tensor, image: Tensor) -> Tensor:
-        return pool_pyramid(maps, rois, image)
+        return pool_pyramid(maps, rois, image, self.bins)
 
     def as_rois(self, boxes: Tensor) -> Tensor:
         """Labelled boxes in the form of this head's RoIs."""
         return boxes
 
     def classify(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """From (R, 7, 7, C) features: logits, and the hidden values that `localise` needs."""
+        """From (R, bins, bins, C) features: logits, and the hidden values that `localise` needs."""
         hidden = self.class_layers(features.flatten(1))
         return self.class_logits(hidden).float(), hidden
 
@@ -154,7 +154,5 @@ def linear(inputs: int, outputs: int) -> nn.Linear:
     return layer
 
 
-def two_layers(width: int, hidden: int) -> nn.Sequential:
-    return nn.Sequential(
-        linear(width * BINS * BINS, hidden), nn.ReLU(inplace=True), linear(hidden, hidden), nn.ReLU(inplace=True)
-    )
+def two_layers(inputs: int, hidden: int) -> nn.Sequential:
+    return nn.Sequential(linear(inputs, hidden), nn.ReLU(inplace=True), linear(hidden, hidden), nn.ReLU(inplace=True))

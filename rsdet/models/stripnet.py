@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from rsdet.models.ops.cpu_layers import DepthwiseConv, Dropout
 
-_STRIP_TAPS = 19
+STRIP_TAPS = 19
 _MLP_RATIOS = (8, 8, 4, 4)
 
 
 class StripGate(nn.Module):
     """Multiplies its input by what a square, a horizontal and a vertical kernel see around it."""
 
-    def __init__(self, channels: int, taps: int = _STRIP_TAPS) -> None:
+    def __init__(self, channels: int, taps: int = STRIP_TAPS) -> None:
         super().__init__()
         self.square = DepthwiseConv(channels, 5, 5)
         self.horizontal = DepthwiseConv(channels, 1, taps)

@@ -14,11 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rsdet.models.ops.roi_align import BINS
-
 _BLOCKS_AT_ONCE = 256  # enough for fast matrix products, and few enough to stay in cache
 # Larger blocks are faster and round more, so deep stacks of layers keep to blocks of 4.
-_BLOCK_SIDES = {"neck": 6, "rpn": 6, "head": BINS}
+_BLOCK_SIDES = {"neck": 6, "rpn": 6}
 _FEWEST_TRAINING_CELLS = 2048  # on a smaller map, transforming the kernel costs more than is saved
 
 
@@ -188,7 +186,9 @@ def use_winograd(detector: nn.Module, stand_in: Callable[[nn.Conv2d, int], nn.Mo
     for name, conv in list(detector.named_modules()):
         dense_3x3 = isinstance(conv, nn.Conv2d) and conv.kernel_size == (3, 3) and conv.groups == 1
         if dense_3x3 and conv.stride == (1, 1) and conv.in_channels >= narrowest:
-            detector.set_submodule(name, stand_in(conv, _BLOCK_SIDES.get(name.partition(".")[0], 4)))
+            part = name.partition(".")[0]
+            side = getattr(detector.get_submodule(part), "bins", _BLOCK_SIDES.get(part, 4))  # a RoI is one block
+            detector.set_submodule(name, stand_in(conv, side))
 
 
 def _transform(matrix: Tensor, blocks: Tensor) -> Tensor:
