@@ -1,5 +1,7 @@
 """Exact overlap of rotated boxes, in the precision of its arguments."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.compiler import is_exporting
@@ -60,20 +62,25 @@ def paired_iou(a: Tensor, b: Tensor) -> Tensor:
 
 def touching_pairs(hulls_a: Tensor, hulls_b: Tensor) -> tuple[Tensor, Tensor]:
     """Indices of the pairs of hulls that meet, found without an all-pairs matrix."""
-    if is_exporting():
-        return _meeting(hulls_a, hulls_b.T)
-    none = hulls_a.new_zeros(0, dtype=torch.long)
-    firsts, seconds = [none], [none]
-    if len(hulls_a) and len(hulls_b):
-        sides_b = hulls_b.T.contiguous()
-        # A block of neighbours in x is compared only with the hulls that reach its strip.
-        for rows in hulls_a[:, 0].argsort().split(_BLOCK_ROWS if hulls_a.is_cpu else _GPU_BLOCK_ROWS):
-            block = hulls_a[rows]
-            near = ((sides_b[2] >= block[:, 0].min()) & (sides_b[0] <= block[:, 2].max())).nonzero()[:, 0]
-            row, column = _meeting(block, sides_b.index_select(1, near))
+    block_rows, sides_b = _BLOCK_ROWS if hulls_a.is_cpu else _GPU_BLOCK_ROWS, hulls_b.T.contiguous()
+    if is_exporting() or len(hulls_a) * len(hulls_b) <= 4 * block_rows**2:
+        return _meeting(hulls_a, sides_b)
+    # Strips from left to right are cut into blocks from top to bottom. A block meets only the hulls that reach it.
+    firsts, seconds = [], []
+    for strip in hulls_a[:, 0].argsort().split(block_rows * math.isqrt(len(hulls_a) // block_rows + 1)):
+        in_strip = _reaching(hulls_a[strip, ::2], sides_b[::2])
+        strip_sides = sides_b.index_select(1, in_strip)
+        for rows in strip[hulls_a[strip, 1].argsort()].split(block_rows):
+            near = _reaching((block := hulls_a[rows])[:, 1::2], strip_sides[1::2])
+            row, column = _meeting(block, strip_sides.index_select(1, near))
             firsts.append(rows[row])
-            seconds.append(near[column])
+            seconds.append(in_strip[near[column]])
     return torch.cat(firsts), torch.cat(seconds)
+
+
+def _reaching(spans: Tensor, other_ends: Tensor) -> Tensor:
+    """Along one axis: which of the (2, M) others reach the range that the (N, 2) spans cover."""
+    return ((other_ends[1] >= spans[:, 0].min()) & (other_ends[0] <= spans[:, 1].max())).nonzero()[:, 0]
 
 
 def _meeting(outlines: Tensor, other_sides: Tensor) -> tuple[Tensor, Tensor]:

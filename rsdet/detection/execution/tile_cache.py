@@ -2,6 +2,8 @@
 
 import hashlib
 import sqlite3
+import time
+from contextlib import closing, suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -15,6 +17,8 @@ from rsdet.detection.tta import TileDetections
 from rsdet.geometry.detections import Detections
 from rsdet.support.files import writing
 
+_COMMIT_EVERY_S = 1  # each commit waits for the disk, which takes longer than a small tile does
+
 
 class TileCache:
     """Lies beside the output, and is deleted when its `with` block ends without an error."""
@@ -22,9 +26,9 @@ class TileCache:
     def __init__(self, out: Path, fingerprint: str) -> None:
         self.fingerprint = fingerprint
         self.path = out.with_name(f".{out.name}.progress")
-        self.reused = 0
+        self.reused, self._next_commit = 0, 0.0
         with writing(self.path, sqlite3.Error):
-            self._database = sqlite3.connect(self.path, isolation_level=None)
+            self._database = sqlite3.connect(self.path)
             self._database.execute("PRAGMA journal_mode = TRUNCATE")
             self._database.execute("CREATE TABLE IF NOT EXISTS tiles (key BLOB PRIMARY KEY, rows BLOB)")
 
@@ -46,6 +50,9 @@ class TileCache:
         packed = msgspec.msgpack.encode([variant.rows().numpy().astype("<f8").tobytes() for variant in detections])
         with writing(self.path, sqlite3.Error):
             self._database.execute("INSERT OR REPLACE INTO tiles VALUES (?, ?)", (key, packed))
+            if time.monotonic() >= self._next_commit:
+                self._database.commit()
+                self._next_commit = time.monotonic() + _COMMIT_EVERY_S
 
     def __enter__(self) -> Self:
         return self
@@ -53,7 +60,9 @@ class TileCache:
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         with writing(self.path, sqlite3.Error):
             worth_keeping = error and self._database.execute("SELECT 1 FROM tiles LIMIT 1").fetchone()
-            self._database.close()
+            with closing(self._database), suppress(sqlite3.Error):  # which would hide the error that ends the run
+                if worth_keeping:
+                    self._database.commit()
             self.path.with_name(f"{self.path.name}-journal").unlink(missing_ok=True)
             if not worth_keeping:
                 self.path.unlink(missing_ok=True)
