@@ -2,8 +2,6 @@
 
 import hashlib
 import sqlite3
-import time
-from contextlib import closing, suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -17,8 +15,6 @@ from rsdet.detection.tta import TileDetections
 from rsdet.geometry.detections import Detections
 from rsdet.support.files import writing
 
-_COMMIT_EVERY_S = 1  # each commit waits for the disk, which takes longer than a small tile does
-
 
 class TileCache:
     """Lies beside the output, and is deleted when its `with` block ends without an error."""
@@ -26,10 +22,17 @@ class TileCache:
     def __init__(self, out: Path, fingerprint: str) -> None:
         self.fingerprint = fingerprint
         self.path = out.with_name(f".{out.name}.progress")
-        self.reused, self._next_commit = 0, 0.0
+        self.reused = 0
         with writing(self.path, sqlite3.Error):
-            self._database = sqlite3.connect(self.path)
-            self._database.execute("PRAGMA journal_mode = TRUNCATE")
+            self._database = sqlite3.connect(self.path, isolation_level=None)
+            # A log spares each tile a wait for the disk. Held by one process, it works on network drives too.
+            for setting in (
+                "page_size = 1024",
+                "locking_mode = EXCLUSIVE",
+                "journal_mode = WAL",
+                "synchronous = NORMAL",
+            ):
+                self._database.execute(f"PRAGMA {setting}")
             self._database.execute("CREATE TABLE IF NOT EXISTS tiles (key BLOB PRIMARY KEY, rows BLOB)")
 
     def key(self, place: str, pixels: NDArray[np.uint8]) -> bytes:
@@ -50,9 +53,6 @@ class TileCache:
         packed = msgspec.msgpack.encode([variant.rows().numpy().astype("<f8").tobytes() for variant in detections])
         with writing(self.path, sqlite3.Error):
             self._database.execute("INSERT OR REPLACE INTO tiles VALUES (?, ?)", (key, packed))
-            if time.monotonic() >= self._next_commit:
-                self._database.commit()
-                self._next_commit = time.monotonic() + _COMMIT_EVERY_S
 
     def __enter__(self) -> Self:
         return self
@@ -60,9 +60,7 @@ class TileCache:
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         with writing(self.path, sqlite3.Error):
             worth_keeping = error and self._database.execute("SELECT 1 FROM tiles LIMIT 1").fetchone()
-            with closing(self._database), suppress(sqlite3.Error):  # which would hide the error that ends the run
-                if worth_keeping:
-                    self._database.commit()
-            self.path.with_name(f"{self.path.name}-journal").unlink(missing_ok=True)
+            self._database.close()
             if not worth_keeping:
+                self.path.with_name(f"{self.path.name}-wal").unlink(missing_ok=True)
                 self.path.unlink(missing_ok=True)
