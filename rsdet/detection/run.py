@@ -23,7 +23,7 @@ from rsdet.errors import RasterError, SettingsError
 from rsdet.geometry.boxes import corners
 from rsdet.imagery.arrays import ArrayRaster
 from rsdet.imagery.discovery import Scenes
-from rsdet.outputs.features import combine
+from rsdet.outputs.features import as_layer
 from rsdet.outputs.layers import check_layer_path, write_layer
 from rsdet.outputs.preview import check_picture_path
 from rsdet.support.files import PathLike, check_outputs, sole_writer
@@ -80,23 +80,23 @@ def detect(
     provenance = batch.provenance("detect", names[wanted].tolist())
 
     with ExitStack() as stack:
-        cache, layers, entries = None, [], []
+        cache, parts, entries = None, [], []
         if out is not None:
             stack.enter_context(sole_writer(Path(out)))
             cache = stack.enter_context(TileCache(Path(out), pipeline.fingerprint))
         for mosaic, output, result in stack.enter_context(closing(batch.run(cache, bool(pictures), progress))):
             objects = result.objects[torch.from_numpy(result.reported & wanted[result.objects.labels.numpy()])]
             labels = objects.labels.numpy()
-            layers.append(output.layer(corners(objects.boxes).numpy(), names[labels], objects.scores.numpy()))
+            parts.append(output.features(corners(objects.boxes).numpy(), names[labels], objects.scores.numpy()))
             entries += output.scene_entries()
             if pictures:
                 output.save_preview(pictures[mosaic.names[0]], provenance)
                 log.info("Drew %s.", pictures[mosaic.names[0]])
-        if not layers:
+        if not parts:
             raise RasterError(f"No scene could be read: {next(iter(batch.failures.values()))}")
         if cache and cache.reused:
             log.info("Reused %s tiles from an interrupted run.", f"{cache.reused:,}")
-        layer = provenance.with_scenes(entries).attach(combine(layers))
+        layer = provenance.with_scenes(entries).attach(as_layer(parts))
         if out is not None:
             write_layer(layer, Path(out))
     if keep_going:

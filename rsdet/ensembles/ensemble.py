@@ -24,7 +24,7 @@ from rsdet.geometry.boxes import corners
 from rsdet.geometry.detections import Detections
 from rsdet.imagery.ground import PIXELS_AS_MAP, Geodesy, Points
 from rsdet.imagery.sources import scene_stem
-from rsdet.outputs.features import features
+from rsdet.outputs.features import as_layer, features
 from rsdet.outputs.layers import check_layer_path, write_layer
 from rsdet.outputs.provenance import merge_provenance
 from rsdet.outputs.reprojection import reproject_points
@@ -90,7 +90,7 @@ def ensemble(
     fused = Results(classes.names, scene_of, pool.labels.numpy(), pool.scores.numpy(), quads).keep(chosen)
 
     fields = {"class": np.array(classes.names, object)[fused.label], "score": fused.score.round(6)}
-    layer = features(fused.quads, fields, np.array(scenes, object)[fused.scene], crs)
+    layer = as_layer([features(fused.quads, fields, np.array(scenes, object)[fused.scene], crs)])
     if crs is None:
         unit, scale = next((member.size_unit for member in members if member.names), ("px", 1))
         layer[["length_px", "width_px"]] = (layer[["length_px", "width_px"]] * scale).round(2)

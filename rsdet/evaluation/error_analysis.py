@@ -40,7 +40,7 @@ def confusion_matrix(scores: Scores) -> NDArray[np.intp]:
 
 def write_errors(path: Path, scores: Scores, scenes: Sequence[LabelledScene], provenance: Provenance) -> None:
     """Hits and false alarms have the detection's shape, and misses the label's."""
-    from rsdet.outputs.features import combine, features  # GeoPandas is slow to import
+    from rsdet.outputs.features import as_layer, features  # GeoPandas is slow to import
     from rsdet.outputs.layers import write_layer
 
     counted, missed = scores.confident() & (scores.outcome != IGNORED), scores.missed()
@@ -69,4 +69,4 @@ def write_errors(path: Path, scores: Scores, scenes: Sequence[LabelledScene], pr
         raise OutputError(
             f"{path} cannot hold both scenes that are on the map and scenes that are not; score them apart."
         )
-    write_layer(provenance.attach(combine(layers)), path)
+    write_layer(provenance.attach(as_layer(layers)), path)

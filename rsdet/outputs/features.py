@@ -1,8 +1,9 @@
 """Quadrilaterals on a map as a table of measured features."""
 
+import itertools
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,9 +13,17 @@ from numpy.typing import NDArray
 from pyproj import CRS
 
 from rsdet.imagery.ground import Geodesy, Georeference, Points
-from rsdet.outputs.reprojection import WGS84
+from rsdet.outputs.reprojection import WGS84, Shapes
 
 log = logging.getLogger(__name__)
+
+
+class Features(NamedTuple):
+    """Plain arrays, as a GeoDataFrame takes longer to make than a small scene takes to detect in."""
+
+    columns: dict[str, NDArray[Any]]
+    polygons: Shapes
+    crs: CRS | None
 
 
 def features(
@@ -22,7 +31,7 @@ def features(
     fields: Mapping[str, NDArray[Any]],
     scene: str | NDArray[np.object_],
     where: Georeference | CRS | None,
-) -> GeoDataFrame:
+) -> Features:
     """`quads` are (N, 4, 2) map coordinates. Sizes are measured between the middles of opposite sides."""
     ground, crs = (where, where.crs) if isinstance(where, Georeference) else (None, where)
     middles = (quads + np.roll(quads, -1, 1)) / 2
@@ -33,13 +42,23 @@ def features(
         azimuths, sides = np.degrees(np.arctan2(east, north)), np.hypot(east, north)
     unit = ground.unit if ground else "m" if crs else "px"
     table = {
-        **{name: pd.Series(values, dtype=str if values.dtype == object else None) for name, values in fields.items()},
+        **fields,
         f"length_{unit}": sides.max(1).round(3),
         f"width_{unit}": sides.min(1).round(3),
         "azimuth": (azimuths[np.arange(len(quads)), sides.argmax(1)] % 180).round(2) % 180,
-        "scene": pd.Series(scene, range(len(quads)), dtype=str),
+        "scene": np.full(len(quads), scene, object),
     }
-    return GeoDataFrame(table, geometry=shapely.polygons(quads), crs=crs)
+    return Features(table, shapely.polygons(quads), crs)
+
+
+def as_layer(parts: Sequence[Features]) -> GeoDataFrame:
+    layers = []
+    for (crs, names), group in itertools.groupby(parts, lambda part: (part.crs, [*part.columns])):
+        alike = list(group)
+        columns = {name: np.concatenate([part.columns[name] for part in alike]) for name in names}
+        table = {name: pd.Series(own, dtype=str if own.dtype == object else None) for name, own in columns.items()}
+        layers.append(GeoDataFrame(table, geometry=np.concatenate([part.polygons for part in alike]), crs=crs))
+    return combine(layers)
 
 
 def combine(layers: Sequence[GeoDataFrame]) -> GeoDataFrame:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import shapely
-from geopandas import GeoDataFrame
 from numpy.typing import NDArray
 
 from rsdet.imagery.ground import Points
@@ -14,7 +13,7 @@ from rsdet.imagery.mosaic import Mosaic
 from rsdet.imagery.tiles import Tile
 from rsdet.imagery.view import SceneView
 from rsdet.outputs.colours import class_colours
-from rsdet.outputs.features import features
+from rsdet.outputs.features import Features, features
 from rsdet.outputs.footprint import Footprint
 from rsdet.outputs.preview import Canvas, save_preview
 from rsdet.outputs.provenance import Provenance, SceneEntry, crs_text
@@ -49,17 +48,17 @@ class SceneOutput:
             if self._canvas and tile in self._shown:
                 self._canvas.paste(tile, pixels)
 
-    def layer(self, quads: Points, class_names: NDArray[np.object_], scores: NDArray[np.floating]) -> GeoDataFrame:
+    def features(self, quads: Points, class_names: NDArray[np.object_], scores: NDArray[np.floating]) -> Features:
         """`quads` are (N, 4, 2), in the view's pixels."""
         if self._canvas:
             self._quads, self._class_names = quads, class_names
         in_raster, ground = self._view.to_raster(quads), self._view.scene.ground
         fields = {"class": class_names, "score": scores.round(6)}
-        layer = features(ground.to_map(in_raster), fields, self._mosaic.sheet_at(in_raster.mean(1)), ground)
+        found = features(ground.to_map(in_raster), fields, self._mosaic.sheet_at(in_raster.mean(1)), ground)
         interior = self._valid.buffer(-_EDGE_MARGIN_PX, join_style="mitre")
         shapely.prepare(interior)
-        layer.insert(layer.shape[1] - 1, "at_edge", ~shapely.contains(interior, shapely.polygons(quads)))
-        return layer
+        found.columns["at_edge"] = ~shapely.contains(interior, shapely.polygons(quads))
+        return found
 
     def scene_entries(self) -> list[SceneEntry]:
         """One for each sheet."""
@@ -89,7 +88,7 @@ class SceneOutput:
         return list(shapely.to_wkt(on_map, rounding_precision=9))
 
     def save_preview(self, path: Path, provenance: Provenance) -> None:
-        """Shows the objects that `layer` was given."""
+        """Shows the objects that `features` was given."""
         assert self._canvas
         legend = []
         for name, colour in class_colours([*provenance.classes, *self._class_names]).items():

@@ -20,6 +20,7 @@ from rsdet.detection.execution.tile_cache import TileCache
 from rsdet.detection.pipeline import InferencePipeline
 from rsdet.geometry.boxes import corners, from_corners
 from rsdet.imagery.ground import Georeference, Points
+from rsdet.outputs.features import as_layer
 from rsdet.outputs.provenance import Role, SceneEntry
 
 
@@ -63,7 +64,7 @@ class Date:
                 view, objects = result.view, result.objects
                 quads, labels, scores = corners(objects.boxes).numpy(), objects.labels.numpy(), objects.scores.numpy()
                 reported = result.reported & wanted[labels]
-                layer = output.layer(quads[reported], names[labels[reported]], scores[reported])
+                layer = as_layer([output.features(quads[reported], names[labels[reported]], scores[reported])])
                 self.layers.append(layer.assign(scene=prefix + layer["scene"]))
                 self.scenes += [
                     msgspec.structs.replace(entry, name=prefix + entry.name, role=self.role)
