@@ -26,7 +26,7 @@ def _flags(
     ] = None,
     bands: options.Bands = None,
     tile: Annotated[
-        int | None, typer.Option(help="Largest tile, in pixels. [default: 1536; 1024 for the papers' models]")
+        int | None, typer.Option(help="Largest tile, in pixels. [default: 1536; 1280 for the papers' models]")
     ] = None,
     overlap: Annotated[
         int | None, typer.Option(help="Pixels that neighbouring tiles share. [default: 128, or a fifth of --tile]")

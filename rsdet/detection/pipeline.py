@@ -28,17 +28,25 @@ from rsdet.detection.execution.prefetch import Scales, TileResult, predict_tiles
 from rsdet.detection.execution.tile_cache import TileCache
 from rsdet.detection.fusion import as_member, fuse_members, fuse_views
 from rsdet.detection.predictor import BasePredictor, CustomPredictor, Predictor, TileDetector
-from rsdet.detection.settings import InferenceSettings, ModelSource
+from rsdet.detection.settings import (
+    LARGE_MODELS_TILING,
+    PAPERS_TILING,
+    SMALL_MODELS_TILING,
+    InferenceSettings,
+    ModelSource,
+)
 from rsdet.detection.thresholds import OTHER_CLASSES, class_thresholds, parse_min_score
 from rsdet.detection.tiling import TiledScene
 from rsdet.detection.tta import TTAEnsemble
 from rsdet.errors import SettingsError
-from rsdet.geometry.boxes import corners, from_corners
+from rsdet.geometry.boxes import corners, from_corners, hulls
 from rsdet.geometry.detections import NMS_IOU, Detections
-from rsdet.geometry.nms import rotated_nms
+from rsdet.geometry.nms import suppress
+from rsdet.geometry.overlap import paired_iou, touching_pairs
 from rsdet.imagery.scene import Scene
 from rsdet.imagery.tiles import MAX_TILE, check_tiling
 from rsdet.imagery.view import MAX_ENLARGEMENT, SceneView
+from rsdet.models.detector import Detector
 from rsdet.support.files import PathLike, as_list
 from rsdet.support.image_ops import channels_for
 from rsdet.support.redaction import display_name
@@ -69,8 +77,7 @@ class InferencePipeline:
         self.ensemble = TTAEnsemble(self.members, settings.flip)
         self.bands, self.radar = self._shared_input()
         self.gsd_range_m = None if settings.gsd or settings.fit_px else self._shared_gsd_range()
-        from_crops = all(member.info.crop_px or member.info.taught_by_fit for member in self.members)
-        self.tile_px, self.overlap_px = settings.tiling(from_crops)
+        self.tile_px, self.overlap_px = settings.tiling(min(map(self._usual_tiling, self.members)))
         check_tiling(self.tile_px, self.overlap_px)
         self.aliases = ClassAliases(settings.aliases)
         self.classes = ClassList(self.aliases(name) for member in self.members for name in member.classes)
@@ -152,7 +159,7 @@ class InferencePipeline:
         passing = reported = scores >= thresholds[objects.labels.numpy()]
         if not self._keeps_second_guesses and len(thresholds) > 1 and len(objects) > 1:
             rivals = torch.from_numpy(np.flatnonzero(scores >= thresholds.min()))
-            likeliest = rivals[rotated_nms(objects.boxes[rivals], objects.scores[rivals], _SAME_OBJECT_IOU)]
+            likeliest = rivals[_first_guesses(objects[rivals])]
             reported = passing & np.isin(np.arange(len(scores)), likeliest.numpy())
         return SceneResult(view, objects, reported, ~passing & (scores >= self._floor))
 
@@ -238,6 +245,13 @@ class InferencePipeline:
             by_class[self.classes.find(self.aliases(name))].append(threshold)
         return list(map(fmean, by_class))
 
+    def _usual_tiling(self, member: BasePredictor) -> tuple[int, int]:
+        if member.info.crop_px or member.info.taught_by_fit:
+            return SMALL_MODELS_TILING
+        # RTMDet averages over its whole tile, and a custom detector may take only one size.
+        takes_any_tile = isinstance(member, Predictor) and isinstance(member.model.detector, Detector)
+        return LARGE_MODELS_TILING if takes_any_tile and not self.settings.as_published else PAPERS_TILING
+
     def _shared_input(self) -> tuple[Sequence[int] | None, bool]:
         """The bands, and whether they are radar. Each tile is read once for all the members."""
         infos = [member.info for member in self.members]
@@ -262,6 +276,14 @@ class InferencePipeline:
                 f"One model needs pixels of {coarsest:g} m or finer and another {finest:g} m or coarser; set --gsd."
             )
         return finest, coarsest
+
+
+def _first_guesses(objects: Detections) -> torch.Tensor:
+    """The indices of the boxes that no likelier box of another class covers."""
+    first, second = touching_pairs(outlines := hulls(objects.boxes), outlines)
+    first, second = torch.stack([first, second])[:, objects.labels[first] != objects.labels[second]]
+    same = paired_iou(objects.boxes[first], objects.boxes[second]) > _SAME_OBJECT_IOU
+    return suppress(objects.scores, first[same], second[same])
 
 
 def _plausible(objects: Detections, info: ModelInfo, gsd_m: float | None) -> torch.Tensor:

@@ -18,13 +18,14 @@ type ModelSource = PathLike | TileDetector | None  # None is the bundled model
 
 MERGES = ("auto", "nms", "vote")
 _MIN_OVERLAP = 16
-# These compute a pixel 1.54 and 1.19 times. Tiles larger still fall out of the cache, and gain nothing more.
-_PAPERS_TILING, _LARGE_TILING = (1024, 200), (1536, 128)
+# Each is a tile's side and the overlap. They compute a pixel 1.54, 1.23 and 1.19 times. Larger tiles gain little more,
+# and a large model's would take gigabytes.
+PAPERS_TILING, LARGE_MODELS_TILING, SMALL_MODELS_TILING = (1024, 200), (1280, 128), (1536, 128)
 
 
 @dataclass(frozen=True, kw_only=True)
 class InferenceSettings:
-    """Each field but the last two is a keyword of the three functions, and a flag of their commands."""
+    """Each field but the last three is a keyword of the three functions, and a flag of their commands."""
 
     model: ModelSource | Sequence[ModelSource] = None  # several are an ensemble
     min_score: MinScore = None
@@ -43,10 +44,11 @@ class InferenceSettings:
     precision: str = "auto"  # auto, fp32, bf16, fp16 or int8
     scheduler: str | None = None  # a Dask scheduler's address
     fit_px: int | None = None  # a benchmark's protocol resizes each whole image to fit this side
+    as_published: bool = False  # a benchmark's protocol gives the papers' models the papers' tiles
     score_floor: float | None = None  # boxes under their threshold are found too, down to this score
 
     def __post_init__(self) -> None:
-        check_tiling(*self.tiling(trained_on_crops=True), _MIN_OVERLAP)
+        check_tiling(*self.tiling(SMALL_MODELS_TILING), _MIN_OVERLAP)
         check_merge(self.merge)
         check_scales(self.scales or (1,))
         parse_min_score(self.min_score)
@@ -62,10 +64,10 @@ class InferenceSettings:
             return list(self.model) or [None]
         return [self.model]
 
-    def tiling(self, trained_on_crops: bool) -> tuple[int, int]:
-        """The largest tile and the overlap. A model that learnt from small crops is tied to no size of tile."""
+    def tiling(self, usual: tuple[int, int]) -> tuple[int, int]:
+        """The largest tile and the overlap. `usual` suits the models, and serves where the user sets neither."""
         if self.tile is None:
-            tile, overlap = _LARGE_TILING if trained_on_crops else _PAPERS_TILING
+            tile, overlap = usual
         else:
             tile, overlap = self.tile, max(default_overlap(self.tile), _MIN_OVERLAP)
         return tile, overlap if self.overlap is None else self.overlap

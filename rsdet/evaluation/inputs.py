@@ -109,7 +109,9 @@ def load_pipeline(
     from rsdet.detection.pipeline import InferencePipeline
 
     floor = parse_min_score(settings.min_score).get(OTHER_CLASSES, LOWEST_SCORE)
-    return InferencePipeline(replace(settings, score_floor=floor, fit_px=LAYOUTS[source.layout].fit_px))
+    layout = LAYOUTS[source.layout]
+    protocol = replace(settings, score_floor=floor, fit_px=layout.fit_px, as_published=bool(layout.classes))
+    return InferencePipeline(protocol)
 
 
 def saved_predictions(source: Dataset, detections: PathLike, settings: InferenceSettings) -> Predictions:
