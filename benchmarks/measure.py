@@ -12,6 +12,7 @@ from pathlib import Path
 HERE = Path(__file__).parent
 SHARED = Path(os.environ.get("RSDET_TEST_DATA", HERE.parents[1] / "shared"))
 RSDET = [sys.executable, "-m", "rsdet"]
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every command would compile its libraries anew
 # Linux starts a child's peak memory at its parent's, so a small process stands in between.
 _METER = """
 import os, subprocess, sys, time
@@ -38,6 +39,13 @@ def command(*arguments, environment=None):
             log.seek(0)
             sys.exit(log.read())
     return tuple(map(float, done.stdout.split()))
+
+
+def commands_in_turns(commands, rounds=3):
+    """Each command's median seconds and peak MB. The median leaves out a first run's cold caches."""
+    results = [[command(*arguments) for arguments in commands.values()] for _ in range(rounds)]
+    by_command = (zip(*own, strict=True) for own in zip(*results, strict=True))
+    return {name: [*map(statistics.median, own)] for name, own in zip(commands, by_command, strict=True)}
 
 
 def seconds(call, *arguments, **options):

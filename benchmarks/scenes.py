@@ -4,7 +4,7 @@ from functools import partial
 from time import perf_counter
 
 from inputs import seeded_model, tile_of, write_chips, write_scene
-from measure import HERE, RSDET, command, in_turns, peer_python, seconds
+from measure import HERE, RSDET, command, commands_in_turns, in_turns, peer_python, seconds
 from tiles import AUTHORS_TIME, mmrotate
 
 import rsdet
@@ -29,13 +29,12 @@ def papers_scene(folder):
 
 def sahi(folder):
     scene = write_scene(folder / "scene.tif", 10_000, 10_000)
-    ours, peak = command(*RSDET, "detect", scene, "--out", folder / "boxes.geojson")
-    print(f"rsdet detect: {ours:.1f} s, {peak:.0f} MB")
-    time, peak = command(*RSDET, "detect", scene, "--out", folder / "boxes.geojson", "--precision", "int8")
-    print(f"in int8: {time:.1f} s, {peak:.0f} MB")
-    for size in "sn":
-        time, peak = command(peer_python("YOLO_PYTHON"), HERE / "peer_sahi.py", size, scene)
-        print(f"sahi with YOLO26{size}-obb: {time:.1f} s, {peak:.0f} MB; rsdet is {time / ours:.2f}x", flush=True)
+    peers = {
+        f"sahi with YOLO26{size}-obb": (peer_python("YOLO_PYTHON"), HERE / "peer_sahi.py", size, scene) for size in "sn"
+    }
+    results = commands_in_turns({"rsdet": (*RSDET, "detect", scene, "--out", folder / "boxes.geojson")} | peers)
+    for name, (time, peak) in results.items():
+        print(f"{name}: {time:.1f} s, {peak:.0f} MB; rsdet is {time / results['rsdet'][0]:.2f}x", flush=True)
 
 
 def against_release(folder):
@@ -47,7 +46,9 @@ def against_release(folder):
     release = [peer_python("RSDET_020_PYTHON"), "-I", "-m", "rsdet"]
     for name, scenes in jobs.items():
         arguments = ("detect", scenes, "--out", folder / "boxes.geojson")
-        (ours, peak), (theirs, _) = (command(*program, *arguments) for program in (RSDET, release))
+        (ours, peak), (theirs, _) = commands_in_turns(
+            {"ours": (*RSDET, *arguments), "theirs": (*release, *arguments)}
+        ).values()
         print(f"{name}: {ours:.1f} s, {peak:.0f} MB; 0.2.0 {theirs:.1f} s; {theirs / ours:.2f}x", flush=True)
 
 

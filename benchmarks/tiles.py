@@ -13,6 +13,7 @@ from measure import RSDET, command, in_turns, peer, peer_python, seconds
 
 from rsdet.checkpoints.store import load_model
 from rsdet.detection.execution.local import local_executor
+from rsdet.detection.pipeline import PIECE_SCORE
 from rsdet.detection.predictor import Predictor
 from rsdet.detection.tta import TTAEnsemble
 
@@ -66,9 +67,10 @@ def bundled(folder):
         "crowded, unseen": tile_of("P0262__1__0___0", folder, "val"),
         "suburb": tile_of("P0018", folder),
     }
-    runs = {f"{name}, alone": partial(seconds, predictor, pixels, 0.1) for name, (pixels, _) in tiles.items()}
+    runs = {f"{name}, alone": partial(seconds, predictor, pixels, PIECE_SCORE) for name, (pixels, _) in tiles.items()}
     runs |= {
-        f"{name}, in a scene": partial(in_a_scene, predictor, pixels, 0.1, 4) for name, (pixels, _) in tiles.items()
+        f"{name}, in a scene": partial(in_a_scene, predictor, pixels, PIECE_SCORE, 4)
+        for name, (pixels, _) in tiles.items()
     }
     with ExitStack() as stack:
         yolo = partial(peer, "YOLO_PYTHON", "peer_yolo.py")

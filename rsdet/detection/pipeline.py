@@ -55,7 +55,9 @@ log = logging.getLogger(__name__)
 
 _USUAL_MIN_SCORE = 0.3
 _FUSED_FROM_SCORE = 0.05  # weak boxes count too, where several opinions are fused or calibrated
-_PIECE_SCORE = 0.1  # tiles report down to this whatever is asked, since a weak piece may complete a strong one
+# Tiles report down to this whatever is asked, since a weak piece may complete a strong one. Weaker boxes would be
+# a third of those that a crowded tile refines, and change about one object in 3,000.
+PIECE_SCORE = 0.25
 # Boxes are for counting, so an object gets only its likeliest class. A user who asks for all scores down to
 # less than this wants them for scoring, where a model's second guesses earn their place.
 _COUNTING_SCORE, _SAME_OBJECT_IOU = 0.25, 0.7
@@ -94,7 +96,7 @@ class InferencePipeline:
         self._floor = 1 if settings.score_floor is None else settings.score_floor
         fused = not raw_scores or settings.flip or len(self.scales) > 1
         self._variant_score = min(*thresholds, self._floor, _FUSED_FROM_SCORE if fused else 1)
-        self._tile_score = min(self._variant_score, _PIECE_SCORE)
+        self._tile_score = min(self._variant_score, PIECE_SCORE)
         self._precisions()  # refuses a device that is not here, before any work
 
     @property

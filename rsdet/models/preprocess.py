@@ -16,7 +16,8 @@ def network_input(pixels: Tensor, mean: Sequence[float], std: Sequence[float]) -
     offset, divisor = (
         torch.tensor(values, dtype=torch.float32, device=pixels.device).repeat(width) for values in (mean, std)
     )
-    images = (pixels.flatten(2) - offset).div_(divisor).view(batch, height, width, channels)
+    rows = pixels.flatten(2).to(torch.float32, copy=True)  # arithmetic on mixed types is several times slower
+    images = rows.sub_(offset).div_(divisor).view(batch, height, width, channels)
     if height % _COARSEST_STRIDE or width % _COARSEST_STRIDE:
         images = F.pad(images, (0, 0, 0, -width % _COARSEST_STRIDE, 0, -height % _COARSEST_STRIDE))
     return images.permute(0, 3, 1, 2)

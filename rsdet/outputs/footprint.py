@@ -26,8 +26,9 @@ def valid_pixels(pixels: Pixels) -> NDArray[np.bool_] | None:
 
 
 def _patches(pixels: Pixels, value: int) -> NDArray[np.bool_] | None:
-    step = _SMALLEST_GAP_PX // 2
-    if not (pixels[::step, ::step] == value).all(2).any():  # spares most tiles a look at every pixel
+    # Even a patch that the tile's corner cuts holds four neighbours of these. Most tiles are spared a closer look.
+    sampled = pixels[:: _SMALLEST_GAP_PX // 4, :: _SMALLEST_GAP_PX // 4, 0] == value
+    if min(sampled.shape) > 1 and not (sampled[1:, 1:] & sampled[1:, :-1] & sampled[:-1, 1:] & sampled[:-1, :-1]).any():
         return None
     filled = np.logical_and.reduce([pixels[..., band] == value for band in range(pixels.shape[2])])
     kernel = np.ones((_SMALLEST_GAP_PX,) * 2, np.uint8)

@@ -32,11 +32,11 @@ def sample_sums(
     first_row = image.int().view(-1, 1, 1, 1) * height
     top, bottom = (top + first_row) * width, (bottom + first_row) * width
     top_share, bottom_share = top_share * weight, bottom_share * weight
-    cells = torch.stack([top + left, top + right, bottom + left, bottom + right], -1)
+    cells = torch.cat([top + left, top + right, bottom + left, bottom + right], -1)
     if groups > 1:
-        cells = cells * groups + torch.arange(groups, dtype=cells.dtype, device=cells.device).view(-1, 1, 1)
+        cells = cells * groups + torch.arange(groups, dtype=cells.dtype, device=cells.device).view(-1, 1)
     shares = [top_share * left_share, top_share * right_share, bottom_share * left_share, bottom_share * right_share]
-    weights = torch.stack(shares, -1).view(-1, 4 * samples).to(feature_map.dtype)
+    weights = torch.cat(shares, -1).view(-1, 4 * samples).to(feature_map.dtype)
     rows = as_rows(feature_map).reshape(-1, channels // groups)
     cells = cells.view(-1, 4 * samples)
     if is_exporting():  # it would become a loop over the outputs
