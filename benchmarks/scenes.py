@@ -1,5 +1,6 @@
 """Whole scenes, from file to boxes."""
 
+import os
 from functools import partial
 from time import perf_counter
 
@@ -17,9 +18,11 @@ def papers_scene(folder):
     """The authors' code would run each of its tiles in the time of one, and its splitting and merging are left out."""
     side, (_, tile) = 4000, tile_of("P0706", folder)
     scene, tiles = write_scene(folder / "scene.tif", side, side), len(tile_starts(side, 1024, 200)) ** 2
+    # With this and ONEDNN_MAX_CPU_ISA=AVX2, a CPU that has bf16 stands in for one that does not.
+    precision = "fp32" if os.environ.get("ATEN_CPU_CAPABILITY") == "avx2" else "auto"
     with mmrotate(folder, tile) as run:
         for name, multiple in AUTHORS_TIME.items():
-            model = Predictor(seeded_model(name, folder))
+            model = Predictor(seeded_model(name, folder), precision=precision)
             rsdet.detect(tile, model=model)
             before = in_turns({"peer": run}, rounds=2, warm_up=1)["peer"]
             ours = seconds(rsdet.detect, scene, model=model)
