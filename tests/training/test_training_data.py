@@ -134,6 +134,16 @@ def test_plausible_lengths_are_in_metres_and_need_enough_objects():
     assert class_lengths(scenes, ["court", "rare"]) == {"court": (10, 50)}
 
 
+def test_partly_labelled_crops_do_not_shift_all_logits_together():
+    torch.manual_seed(0)
+    detector = build_detector("strip-rcnn-n", 2)
+    labels = [targets_of([[20, 20, 20, 10, 0.3]], [0], labelled=(True, False))] * 2
+    losses = detector.losses(torch.randn(2, 3, 64, 64), [(64, 64)] * 2, labels, AssignerConfig(task_aligned=True))
+    losses["roi_class"].backward()
+    gradient = detector.head.class_logits.bias.grad
+    assert gradient.sum().abs() < 1e-4 * gradient.abs().sum()
+
+
 def test_waits_for_the_host_do_not_grow_with_the_batch():
     class Waits(TorchDispatchMode):
         count = 0
