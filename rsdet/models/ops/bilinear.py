@@ -36,9 +36,9 @@ def sample_sums(
     if groups > 1:
         cells = cells * groups + torch.arange(groups, dtype=cells.dtype, device=cells.device).view(-1, 1)
     shares = [top_share * left_share, top_share * right_share, bottom_share * left_share, bottom_share * right_share]
-    weights = torch.cat(shares, -1).view(-1, 4 * samples).to(feature_map.dtype)
+    weights = torch.cat(shares, -1).reshape(-1, 4 * samples).to(feature_map.dtype)
     rows = as_rows(feature_map).reshape(-1, channels // groups)
-    cells = cells.view(-1, 4 * samples)
+    cells = cells.reshape(-1, 4 * samples)
     if is_exporting():  # it would become a loop over the outputs
         parts = zip(cells.chunk(4, 1), weights[:, None].chunk(4, 2), strict=True)  # in quarters, to bound memory
         sums = functools.reduce(torch.add, (shares @ F.embedding(taps, rows) for taps, shares in parts))
