@@ -162,9 +162,9 @@ def _head_losses(
     offsets = F.smooth_l1_loss(deltas, head.coder.encode(rois[on_object], objects), reduction="none").sum(1)
 
     prior = F.pad(objectness_prior(objectness.sigmoid())[:, None], (logits.shape[1] - 1, 0))
-    # Some logits are detached below. Uncentred, all would then drift down together, until bf16 cannot tell them apart.
-    logits = logits - logits.mean(1, keepdim=True) - prior
     unlabelled = F.pad(~targets.labelled[image], (0, 1))
+    # Those classes' logits are detached below. Uncentred, the others would sink until bf16 could not tell them apart.
+    logits = logits - (logits * ~unlabelled).sum(1, keepdim=True) / (~unlabelled).sum(1, keepdim=True) - prior
     log_odds = logits.log_softmax(1)
     # A class that the crop does not label is as good an answer as the background. It gets no reward, though,
     # or the head would learn to find that class all over such imagery. A weak claim to it is mostly wrong.
