@@ -6,11 +6,13 @@ import torch.nn.functional as F
 
 from rsdet.geometry.boxes import corners
 from rsdet.models.architectures import build_detector
+from rsdet.models.assignment.quality_losses import task_aligned_losses
 from rsdet.models.assignment.targets import IGNORED, AssignerConfig, Targets
 from rsdet.models.assignment.task_aligned import BatchTargets, assign
 from rsdet.models.ops.cpu_layers import DepthwiseConv
 from rsdet.models.proposals import LevelOutput
 from rsdet.models.rpn import OrientedRpn
+from rsdet.models.strip_head import StripHead
 
 
 def spaced_targets(rng, count, ignored=0):
@@ -91,3 +93,21 @@ def test_offsets_that_overshoot_still_give_a_proposal_with_a_width():
     assert rpn.decode(anchors, deltas, None)[0, 3] < 1e-3  # as in the papers
     rpn.keep_to_peaks()
     assert rpn.decode(anchors, deltas, None)[0, 2:4].tolist() == pytest.approx([141.4, 11.8], abs=0.1)
+
+
+def test_false_peaks_are_taught_as_background_beside_a_crowd():
+    """The left half is full of ignored cars, whose anchors are all more confident than any on the empty right half."""
+    rpn, head = OrientedRpn(64, kernel=1, anchor_scale=4), StripHead(64, 64, 2, light=True)
+    maps = [torch.rand(1, 64, 64 >> level, 64 >> level, requires_grad=True) for level in range(5)]
+    levels = rpn(maps, [])
+    for level in levels:
+        level.logits.fill_(-9)
+    finest = levels[0].logits.view(64, 64, 3)
+    off_centre = (torch.arange(64) % 4 - 1).abs()
+    finest[:, :32, 1], finest[8::16, 56, 1] = 9 - off_centre[:, None] - off_centre[:32], 0
+    cars = torch.tensor([[x, y, 16, 16, 0.0] for x in range(4, 128, 16) for y in range(4, 256, 16)])
+    labels = Targets(cars[:0], torch.zeros(0).long(), torch.tensor([True, True]), cars)
+    losses = task_aligned_losses(rpn, head, maps, levels, [labels])
+    for stage in ("rpn_class", "roi_class"):
+        (gradient,) = torch.autograd.grad(losses[stage], maps[0], retain_graph=True)
+        assert gradient[0, :, 8::16, 56].any(0).all()

@@ -1,7 +1,7 @@
 """The losses that go with the task-aligned assigner. Both stages learn to score a box by how well it fits.
 
-The head learns from the proposals that detection would give it: each object's best, and the most
-confident peaks of objectness elsewhere.
+The head learns from the proposals that detection would give it: each object's best, and confident
+peaks of objectness that fit no object.
 """
 
 import math
@@ -20,7 +20,7 @@ from rsdet.models.roi_head import RoiHead
 from rsdet.models.rpn import OrientedRpn
 
 # For each crop of 256 x 256 pixels.
-_NEGATIVE_ANCHORS, _NEGATIVE_ROIS, _OBJECT_ROIS, _CELLS_PER_CROP = 480, 16, 16, 64 * 64
+_NEGATIVE_ANCHORS, _PEAKS, _NEGATIVE_ROIS, _OBJECT_ROIS, _CELLS_PER_CROP = 280, 200, 16, 16, 64 * 64
 _NEGLIGIBLE_LOGIT = -3.2  # a negative's focal loss is then under 1e-4
 _SPARE_IOU = 0.6  # an anchor that fits this well, and is not needed, is no example of background
 _NEAR_IOU = 0.1
@@ -37,6 +37,7 @@ class _Negatives(NamedTuple):
     """Each image's R most confident anchors that are no positives."""
 
     anchor: Tensor  # (B, R)
+    logits: Tensor  # -inf where the box may be a labelled object's
     usable: Tensor  # as examples of background
 
 
@@ -52,17 +53,22 @@ def task_aligned_losses(
             (targets.image[positives.target], positives.anchor), logits.new_tensor(-math.inf)
         )
         negatives = _hardest(rpn, dense, spare_logits, targets, math.ceil(_NEGATIVE_ANCHORS * crops))
-        peaks = torch.cat([is_peak(level.logits, level.source) for level in levels], 1)
-        false_peaks = spare_logits.masked_fill(~peaks, -math.inf).topk(math.ceil(_NEGATIVE_ROIS * max(crops, 0.5)), 1)
+        # In a crowd the most confident anchors are all on objects. Unless many more peaks are looked through, nothing
+        # there is taught as background, and the network learns to find a car in every empty bay.
+        peak_logits = spare_logits.where(torch.cat([is_peak(one.logits, one.source) for one in levels], 1), -math.inf)
+        peaks = _hardest(rpn, dense, peak_logits, targets, math.ceil(_PEAKS * max(crops, 0.5)))
+        # With some chance in the choice, unlabelled objects cannot take every turn either.
+        false = (peaks.logits + torch.rand_like(peaks.logits)).topk(math.ceil(_NEGATIVE_ROIS * max(crops, 0.5))).indices
         object_rois, object_logits = _object_rois(
             rpn, head, dense, positives, targets, math.ceil(_OBJECT_ROIS * max(crops, 0.5))
         )
-        rois = torch.cat([object_rois, _decode(rpn, dense, false_peaks.indices)], 1)
-        roi_logits = torch.cat([object_logits, false_peaks.values], 1)
+        rois = torch.cat([object_rois, _decode(rpn, dense, peaks.anchor.gather(1, false))], 1)
+        roi_logits = torch.cat([object_logits, peaks.logits.gather(1, false)], 1)
     head_losses, dismissed = _head_losses(head, maps, rois, roi_logits, targets)
     # Spared as possible objects, the false peaks of partly labelled crops would grow without bound.
-    peaks_dismissed = _Negatives(false_peaks.indices, dismissed[:, object_rois.shape[1] :])
-    negatives = _Negatives(*(torch.cat(pair, 1) for pair in zip(negatives, peaks_dismissed, strict=True)))
+    dismissed = torch.zeros_like(peaks.usable).scatter_(1, false, dismissed[:, object_rois.shape[1] :])
+    peaks = peaks._replace(usable=peaks.usable | dismissed)
+    negatives = _Negatives(*(torch.cat(pair, 1) for pair in zip(negatives, peaks, strict=True)))
     return _rpn_losses(rpn, maps, dense, positives, negatives, targets) | head_losses
 
 
@@ -77,10 +83,11 @@ def _hardest(
 ) -> _Negatives:
     logits, anchor = spare_logits.topk(min(count, spare_logits.shape[1]), 1)
     iou, match = targets.best_match(_decode(rpn, dense, anchor))
-    doubtful = iou > torch.where(targets.padded_labels.gather(1, match) == IGNORED, _NEAR_IOU, _SPARE_IOU)
+    fits = iou > torch.where(targets.padded_labels.gather(1, match) == IGNORED, _NEAR_IOU, _SPARE_IOU)
+    logits = logits.masked_fill(fits, -math.inf)
     # Where only some classes are labelled, a promising anchor may be an object of another.
-    doubtful |= ~targets.labelled.all(1, keepdim=True) & (logits > MAYBE_OBJECT_LOGIT) & (iou < _NEAR_IOU)
-    return _Negatives(anchor, ~doubtful & (logits > _NEGLIGIBLE_LOGIT))
+    doubtful = ~targets.labelled.all(1, keepdim=True) & (logits > MAYBE_OBJECT_LOGIT) & (iou < _NEAR_IOU)
+    return _Negatives(anchor, logits, ~doubtful & (logits > _NEGLIGIBLE_LOGIT))
 
 
 def _rpn_losses(
