@@ -1,6 +1,6 @@
-"""Trains the optical model from a run that `rsdet train --pack-only` prepared. Usage: fit_optical.py RUN TEACHER
+"""Trains the optical model from a run that `rsdet train --pack-only` prepared. Usage: fit_optical.py RUN
 
-It is `python -m rsdet.training.fit` with another mix of scenes. TEACHER is the model that labels NAIP's towns.
+It is `python -m rsdet.training.fit` with some scenes repeated.
 """
 
 import sys
@@ -8,9 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from model_labels import model_labelled
 
-from rsdet.checkpoints.store import load_model
 from rsdet.models.architectures import build_detector
 from rsdet.support.hardware import prepare_cpu
 from rsdet.training.artifacts.folder import RunFolder
@@ -19,7 +17,7 @@ from rsdet.training.data.pack import open_pack
 from rsdet.training.distributed import init_distributed
 from rsdet.training.trainer import Trainer
 
-TOWN_REPEATS, HRSC_REPEATS = 4, 3
+TOWN_REPEATS, HRSC_REPEATS = 4, 4
 
 
 def as_ground(town):
@@ -29,22 +27,18 @@ def as_ground(town):
     return replace(town, targets=replace(own, boxes=own.boxes[:0], labels=own.labels[:0], ignore_boxes=ignored))
 
 
-def mixed(scenes, teacher, world):
+def mixed(scenes):
     ships, towns = ([scene for scene in scenes if scene.source.endswith(name)] for name in ("hrsc2016", "naip"))
-    detector = teacher.detector.to(world.device)
-    labels = world.from_main(lambda: [town.targets for town in model_labelled(towns, detector, teacher.info)])
-    towns = [replace(town, targets=own) for town, own in zip(towns, labels, strict=True)]
-    others = [scene for scene in scenes if not scene.source.endswith("naip")]
-    return others + ships * (HRSC_REPEATS - 1) + towns + [*map(as_ground, towns)] * (TOWN_REPEATS - 1)
+    return scenes + ships * (HRSC_REPEATS - 1) + [*map(as_ground, towns)] * (TOWN_REPEATS - 1)
 
 
-def main(run, teacher):
+def main(run):
     folder = RunFolder(Path(run))
     settings, info = folder.read_settings()
     with init_distributed("auto") as world, folder.locked(world.is_main):
         trainer = Trainer(build_detector(info.architecture, len(info.classes)), info, settings, folder, world)
         trainer.restore()
-        trainer.fit(ObjectSampler(mixed(open_pack(folder.pack), load_model(teacher), world), settings), world.is_main)
+        trainer.fit(ObjectSampler(mixed(open_pack(folder.pack)), settings), world.is_main)
 
 
 if __name__ == "__main__":

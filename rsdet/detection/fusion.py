@@ -1,12 +1,14 @@
 """Several opinions of one scene as one: a model's scales and flips, or an ensemble's members."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from rsdet.checkpoints.calibration import Calibration
 from rsdet.classes import ClassList
+from rsdet.detection.seams import drop_repeats
 from rsdet.geometry.coders import RotatedCoder
 from rsdet.geometry.detections import NMS_IOU, Detections
 from rsdet.geometry.nms import rotated_nms
@@ -31,7 +33,8 @@ def fuse_views(views: Sequence[Detections], *, vote: bool) -> Detections:
     by_view = pool.scores.new_zeros(len(pool) * len(views))
     by_view.scatter_reduce_(0, voted_on * len(views) + view_of[voter], pool.scores[voter], "amax")
     agreed = (pool.scores + by_view.view(-1, len(views)).mean(1)) / 2
-    kept = Detections(pool.boxes, agreed, pool.labels).suppress(NMS_IOU)
+    rescored = replace(pool, scores=agreed)
+    kept = rescored[drop_repeats(rescored, view_of)]
     voted_on, voter, _ = _same_class_pairs(kept, pool, _AGREEING_IOU)
     return Detections(
         _mean_boxes(kept.boxes, voted_on, pool.boxes[voter], pool.scores[voter]), kept.scores, kept.labels

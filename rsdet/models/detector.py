@@ -20,6 +20,8 @@ from rsdet.models.rpn import OrientedRpn
 CONFIDENT = 0.5
 _CANDIDATES_PER_OBJECT = 10  # before NMS, one object can take this much of the budget
 _PROMISING_SCORE = 0.25
+# The boxes of planes parked wing to wing overlap by more than the papers allow. Peaks give few repeats to remove.
+_PEAKS_NMS_IOU = 0.3
 _CPU_ROIS_AT_ONCE, _GPU_ROIS_AT_ONCE = 512, 16384  # these bound memory on crowded tiles
 
 
@@ -110,4 +112,5 @@ class Detector(nn.Module):
         at_once = _CPU_ROIS_AT_ONCE if sizes.is_cpu else _GPU_ROIS_AT_ONCE
         blocks = zip(*(in_blocks(column, at_once) for column in (proposed.boxes, proposed.image, priors)), strict=True)
         candidates = [self.head.detect(maps, rois, image, sizes, min_score, prior) for rois, image, prior in blocks]
-        return Detections.join(candidates).suppress(NMS_IOU), proposed.best_left_out
+        nms_iou = _PEAKS_NMS_IOU if self.rpn.peaks_only else NMS_IOU
+        return Detections.join(candidates).suppress(nms_iou), proposed.best_left_out

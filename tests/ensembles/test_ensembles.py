@@ -64,6 +64,11 @@ def test_a_box_that_one_view_alone_sees_ranks_below_one_that_all_see():
     assert fuse_views(views, vote=False).scores.tolist() == pytest.approx([0.9, 0.8])
 
 
+def test_a_vote_keeps_neighbours_that_the_views_told_apart():
+    wing_to_wing = detections([[50, 50, 40, 40, 0, 0.9, 0], [77, 50, 40, 40, 0, 0.8, 0]])
+    assert fuse_views([wing_to_wing] * 2, vote=True).boxes[:, 0].tolist() == pytest.approx([50, 77])
+
+
 def test_voting_is_right_across_the_angle_wrap_and_swapped_sides():
     near = math.pi / 2 - 0.02
     pool = detections([[0, 0, 60, 20, near, 0.9, 0], [0, 0, 60, 20, -near, 0.9, 0], [0, 0, 20, 60, 0, 0.9, 0]])
