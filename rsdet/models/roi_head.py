@@ -54,8 +54,8 @@ class RoiHead(nn.Module):
         raise NotImplementedError
 
     def look(self, maps: Sequence[Tensor], rois: Tensor, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For inference: features, logits and hidden values. The first and last may have spare rows at their end."""
-        features = self.pool(maps, _padded(rois), _padded(image))
+        """Features, logits and hidden values. The first and last may have spare rows at their end."""
+        features = self.pool(maps, padded(rois), padded(image))
         logits, hidden = self.classify(features)
         return features, logits if is_exporting() else logits[: len(rois)], hidden
 
@@ -83,7 +83,7 @@ class RoiHead(nn.Module):
             return Detections(rois[:0], scores[:0, 0], alive)
         row, label = (scores[alive] > min_score).nonzero().T
         roi = alive[row]
-        deltas = self.localise(features, hidden, _padded(alive))
+        deltas = self.localise(features, hidden, padded(alive))
         boxes = self.coder.decode(rois[roi], deltas[row, label % deltas.shape[1]], sizes[image[roi]])
         return Detections(boxes, scores[roi, label], label * len(sizes) + image[roi])
 
@@ -139,7 +139,7 @@ class TwoLayerHead(RoiHead):
         return self.deltas(hidden[chosen]).float().unflatten(1, (-1, 5))
 
 
-def _padded(rows: Tensor) -> Tensor:
+def padded(rows: Tensor) -> Tensor:
     """Repeats the last row up to a round count: building kernels for a new count takes as long as 150 RoIs do."""
     if is_exporting():
         return rows

@@ -16,7 +16,7 @@ from rsdet.geometry.overlap import paired_iou
 from rsdet.models.assignment.targets import IGNORED, Targets
 from rsdet.models.assignment.task_aligned import BatchTargets, Positives, assign
 from rsdet.models.proposals import MAYBE_OBJECT_LOGIT, LevelOutput, is_peak, objectness_prior
-from rsdet.models.roi_head import RoiHead
+from rsdet.models.roi_head import RoiHead, padded
 from rsdet.models.rpn import OrientedRpn
 
 # For each crop of 256 x 256 pixels.
@@ -29,7 +29,6 @@ _OBJECT_ROI_IOU = 0.3
 _WRONG_IOU, _RIGHT_IOU = 0.3, 0.75  # between these, a refined box's wanted score rises from 0 to 1
 _JITTERED_SHARE, _JITTER = 0.25, (1.0, 1.0, 0.7, 0.7, 0.7)  # in the head's deltas
 _UNLABELLED_OBJECT_SCORE, _WEAK_CLAIM_WEIGHT = 0.5, 0.3
-_GPU_ROI_MULTIPLE = 256
 _CROWD = 16  # more objects than this in a crop share their weight
 
 
@@ -157,14 +156,11 @@ def _head_losses(
     usable = (objectness > _NEGLIGIBLE_LOGIT) & ~((labels == IGNORED) & (iou > _NEAR_IOU))
     image, slot = usable.nonzero().T
     rois, iou, match, labels, objectness = (values[image, slot] for values in (rois, iou, match, labels, objectness))
-    features = head.pool(maps, rois, image)
-    logits, hidden = head.classify(features)
+    features, logits, hidden = head.look(maps, rois, image)
 
     on_object = (iou > _OBJECT_ROI_IOU).nonzero()[:, 0]
     objects, labels = targets.padded_boxes[image[on_object], match[on_object]], labels[on_object]
-    # cuDNN plans anew for each batch size that it meets, which takes longer than the convolution.
-    spare = -len(on_object) % _GPU_ROI_MULTIPLE if features.is_cuda else 0
-    deltas = head.localise(features, hidden, F.pad(on_object, (0, spare)))[: len(on_object), 0]
+    deltas = head.localise(features, hidden, padded(on_object))[: len(on_object), 0]
     refined_iou = paired_iou(head.coder.decode(rois[on_object], deltas), objects)
     offsets = F.smooth_l1_loss(deltas, head.coder.encode(rois[on_object], objects), reduction="none").sum(1)
 
