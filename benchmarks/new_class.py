@@ -58,7 +58,8 @@ def new_class(folder):
             (folder / name / kind).mkdir(parents=True)
         for scene in (scene for scene in dataset.scenes if not len(planes(scene))):
             Path(folder, name, "images", scene.image.name).symlink_to(scene.image)
-            Path(folder, name, f"labelTxt/{scene.name}.txt").symlink_to(dataset.path / f"labelTxt/{scene.name}.txt")
+            labels = f"labelTxt/{scene.name}.txt"
+            Path(folder, name, labels).symlink_to(AERIAL / name / "train" / labels)
     others = [folder / name for name in names if name != "ucas-planes"]
     rsdet.train(others, folder / "start", model="strip-rcnn-n", steps=350, val=0)
 

@@ -40,8 +40,8 @@ def test_it_finds_the_rendered_objects(model):
 
 def test_accuracy_on_held_out_dota_scenes(shared):
     summary = rsdet.eval(shared / "data/aerial/dota", classes=SCORED)
-    # Resampled by their gsd: lines, as detect would run them, these scenes score 81.4.
-    assert summary["map"] >= 0.78 and summary["protocol"]["scenes"] == 16 and len(summary["classes"]) == 7
+    # Resampled by their gsd: lines, as detect would run them, these scenes score 88.8.
+    assert summary["map"] >= 0.85 and summary["protocol"]["scenes"] == 16 and len(summary["classes"]) == 7
 
 
 def save_again(source, kind, path):
