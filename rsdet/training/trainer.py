@@ -38,6 +38,7 @@ log = logging.getLogger(__name__)
 SAVE_EVERY_S = 120
 _BAD_STEPS_IN_A_ROW = 10
 _ROWS_OF_HISTORY = 100
+_LEAST_PIXELS_FOR_NORMS = 256**2  # statistics from fewer are so noisy that a trained model loses objects
 _LEAST_TRAINING_SHARE = 0.5  # of --time, however long loading and validation take
 _MINED_SHARE = 0.3  # of the pixels trained on since the last round, which costs about a twentieth of their time
 
@@ -78,6 +79,10 @@ class Trainer:
         world: DistributedContext,
     ) -> None:
         self.detector = detector.to(world.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        if info.inherited_scenes and settings.batch * settings.crop**2 < _LEAST_PIXELS_FOR_NORMS:
+            for module in self.detector.modules():
+                if isinstance(module, nn.BatchNorm2d):
+                    module.eval()
         self.uses_bf16 = settings.mixed_precision and has_bf16(world.device)
         self.ema = Ema(self.detector, settings.average_decay)
         if world.device.type == "cpu" and not self.uses_bf16:
